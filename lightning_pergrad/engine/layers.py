@@ -1,0 +1,74 @@
+"""Hooks on a model's layers, which mark where examples enter and name the parameters that are swapped in."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_pergrad.engine.parameters import Parameters, is_sharded, plain_name
+from lightning_pergrad.ownership.batch import tensors_in
+from lightning_pergrad.ownership.layout import FREE
+from lightning_pergrad.ownership.tracer import Tracer
+
+
+class LayerHooks:
+    """Watches calls into `model` from outside it.
+
+    Args:
+        by_contract: No batch was given, so data that enters the model has its examples along `batch_dim`.
+    """
+
+    def __init__(
+        self, model: nn.Module, tracer: Tracer, parameters: Parameters, batch_dim: int, by_contract: bool
+    ) -> None:
+        self.model, self.tracer, self.parameters = model, tracer, parameters
+        self.batch_dim, self.by_contract = batch_dim, by_contract
+        self._depth = 0
+        self._handles: list[Any] = []
+        self._sharded = any(map(is_sharded, parameters.tensors.values()))
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.ModuleList | nn.ModuleDict) and type(layer).forward is nn.Module.forward:
+                continue
+            try:
+                enter = functools.partial(self._enter, name)
+                self._handles.append(layer.register_forward_pre_hook(enter, with_kwargs=True))
+                self._handles.append(layer.register_forward_hook(self._leave, always_call=True))
+            except RuntimeError:  # Scripted modules take no hooks, and their operators are traced all the same.
+                continue
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles.clear()
+
+    def _enter(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        self._depth += 1
+        try:
+            if self._sharded:
+                self._name_gathered(name, layer)
+            if self._depth == 1 and not self.tracer.paused:
+                self._anchor(layer, list(tensors_in((args, kwargs))))
+        except Exception as error:
+            self.tracer.error = error
+
+    def _leave(self, *_: Any) -> None:
+        self._depth = max(0, self._depth - 1)
+
+    def _name_gathered(self, prefix: str, layer: nn.Module) -> None:
+        for name, leaf in layer.named_parameters(prefix):
+            if not is_sharded(leaf):
+                self.tracer.declare([leaf])
+                self.parameters.alias(plain_name(name), leaf)
+
+    def _anchor(self, layer: nn.Module, inputs: list[Tensor]) -> None:
+        """Besides what the contract covers, noise that enters alone is the batch: a generator's latent vectors."""
+        labels = [self.tracer.label_of(tensor) for tensor in inputs]
+        alone = all(known.layout == FREE for known in labels)
+        for tensor, known in zip(inputs, labels, strict=True):
+            fits = tensor.ndim > self.batch_dim and tensor.shape[self.batch_dim] == self.tracer.size
+            if not fits or known.layout != FREE or isinstance(tensor, nn.Parameter):
+                continue
+            if (self.by_contract and (known.foreign or layer is self.model)) or (
+                alone and known.noise and known.foreign
+            ):
+                self.tracer.anchor(tensor, self.batch_dim)

@@ -1,0 +1,231 @@
+"""The life of one measured step: trace the forward pass, plan each backward pass as it starts, leave nothing behind."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
+
+from lightning_pergrad.engine.backward import BackwardPass, Context, Grads, measuring
+from lightning_pergrad.engine.layers import LayerHooks
+from lightning_pergrad.engine.ledger import Ledger
+from lightning_pergrad.engine.options import Options
+from lightning_pergrad.engine.parameters import Model, Parameters
+from lightning_pergrad.engine.plan import Root
+from lightning_pergrad.engine.saved import Unmeasurable
+from lightning_pergrad.factors import Dense
+from lightning_pergrad.ownership.batch import tensors_in
+from lightning_pergrad.ownership.tracer import Tracer
+
+_OUTSIDE = "the loss that was backpropagated uses it outside the loss that was watched"
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward pass ends, after DDP and FSDP have reduced the gradients."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:  # Under `autograd.grad`, which accumulates into nothing.
+        return False
+
+
+class Recorder:
+    """Measures `tensors`, the parameters of `model`, over one batch."""
+
+    def __init__(
+        self,
+        model: Model,
+        tensors: dict[str, Tensor],
+        batch: Any,
+        options: Options,
+        on_layer: Callable[[str], None] | None = None,
+    ) -> None:
+        self.model, self.batch, self.options = model, batch, options
+        self.tracer = Tracer(options.size)
+        self.parameters = Parameters(tensors, self._arrived, on_layer)
+        self.ledger = Ledger(self.parameters, options)
+        #: The gradient that reached the first watched loss: a factor on every share, such as a loss scale.
+        self.seed: Tensor | None = None
+        self.passes = 0
+        self.is_open = False
+        self._coupled: set[str] = set()
+        self._cleanup = contextlib.ExitStack()
+        self._watched: list[Root] = []
+        self._task: int | None = None
+        self._pass: BackwardPass | None = None
+
+    def open(self) -> None:
+        """Start following the forward pass."""
+        self.is_open = True
+        self._cleanup.callback(self.parameters.close)
+        try:
+            for leaf in self.parameters.tensors.values():
+                self.parameters.watch(leaf)
+            # One example's share is the whole gradient, and needs no tracing.
+            if self.options.size > 1:
+                self._start_tracing()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start_tracing(self) -> None:
+        tracer, dim = self.tracer, self.options.batch_dim
+        if "torch._dynamo" in sys.modules:
+            self._cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+        if isinstance(self.model, nn.Module):
+            tracer.declare(buffer for buffer in self.model.buffers() if not nn.parameter.is_lazy(buffer))
+            hooks = LayerHooks(self.model, tracer, self.parameters, dim, by_contract=self.batch is None)
+            self._cleanup.callback(hooks.close)
+        else:
+            tracer.declare(self.model.values())
+            tracer.anchors_foreign = dim if self.batch is None else None
+        for tensor in tensors_in(self.batch):
+            if tensor.ndim > dim and tensor.shape[dim] == tracer.size:
+                tracer.anchor(tensor, dim)
+        self.resume()
+
+    def close(self) -> None:
+        """Remove every hook and mode. Results stay readable."""
+        self.is_open = False
+        self.pause()
+        self._end_pass()
+        self._cleanup.close()
+        self._watched.clear()
+        self.ledger.release()
+        self.batch = None
+
+    def pause(self) -> None:
+        """Take the tracer off this thread's stack of modes, wherever it is in it."""
+        modes = _get_current_dispatch_mode_stack()
+        if self.tracer in modes:
+            above = [_pop_mode() for _ in modes[modes.index(self.tracer) :]]
+            for mode in reversed(above[:-1]):
+                _push_mode(mode)
+
+    def resume(self) -> None:
+        if self.is_open and self.options.size > 1 and self.tracer not in _get_current_dispatch_mode_stack():
+            _push_mode(self.tracer)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        was_paused, was_on = self.tracer.paused, self.tracer in _get_current_dispatch_mode_stack()
+        self.tracer.paused = False
+        self.resume()
+        try:
+            yield
+        finally:
+            self.tracer.paused = was_paused
+            if not was_on:
+                self.pause()
+
+    def watch(self, loss: Tensor) -> None:
+        """Measure the backward passes that go through `loss`, whoever starts them."""
+        if loss.grad_fn is not None and Root(loss.grad_fn, loss.output_nr) not in self._watched:
+            self._cleanup.callback(self._hook(loss, own_call=False).remove)
+
+    def backward(self, loss: Tensor, gradient: Tensor | None, **options: Any) -> None:
+        """Run and measure `loss.backward`. Here `gradient` is part of the loss, and is not undone."""
+        watched, self._watched = self._watched, []
+        handle = self._hook(loss, own_call=True) if loss.grad_fn is not None else None
+        self.pause()
+        try:
+            loss.backward(gradient, **options)  # type: ignore[no-untyped-call]
+        finally:
+            if handle is not None:
+                handle.remove()
+            self._watched = watched
+            self._end_pass()
+            self.resume()
+
+    def _hook(self, loss: Tensor, own_call: bool) -> Any:
+        if self.options.size > 1:
+            self.tracer.bind(loss)
+            self._coupled |= self.tracer.label_of(loss).coupled
+        root = Root(loss.grad_fn, loss.output_nr)
+        self._watched.append(root)
+        return root.node.register_prehook(functools.partial(self._begin_pass, root, own_call))
+
+    def coupled(self) -> list[str]:
+        """The ways in which the examples of this batch influenced each other."""
+        return self.tracer.confirmed(self._coupled)
+
+    def _begin_pass(self, first: Root, own_call: bool, grads: Grads) -> None:
+        task = torch._C._current_graph_task_id()
+        if task == self._task or not any(root is first for root in self._watched):
+            return
+        try:
+            if not self._accumulates():
+                return
+            self._end_pass()
+            roots = [root for root in self._watched if root.node is first.node or _will_run(root.node)]
+            self._task, self.tracer.paused = task, True
+            after_backward(self._end_pass)
+            self.ledger.retained = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+            seed = grads[first.output]
+            if not self.passes and not own_call and seed is not None and seed.numel() == 1:
+                self.seed = seed.detach().reshape(()).clone()
+            self.passes += 1
+            if self.options.size > 1:
+                self._plan(roots, check_outside=not own_call)
+        except Exception as error:
+            self._end_pass()
+            self.ledger.unwatched = self.ledger.blame(error, "following the graph").reason
+        if self._pass is not None:
+            self._pass.start(first.node, grads)
+
+    def _accumulates(self) -> bool:
+        """An inner `autograd.grad` runs through the same nodes, but into no `.grad`."""
+        return any(map(_will_run, self.parameters.nodes)) or torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+
+    def _plan(self, roots: list[Root], check_outside: bool) -> None:
+        if self.tracer.error is not None:
+            raise self.tracer.error
+        context = Context(self.tracer, self.ledger, self._tracing, self.options.fallback)
+        self._pass = BackwardPass(context, roots, _will_run)
+        if check_outside:
+            for leaf in _reached_otherwise({site.node for site in self._pass.sites}, {root.node for root in roots}):
+                self.ledger.decline(leaf, _OUTSIDE)
+
+    def _end_pass(self) -> None:
+        if self._pass is not None:
+            self._pass.close()
+        self._pass, self._task, self.tracer.paused = None, None, False
+
+    def _arrived(self, leaf: Tensor, gradient: Tensor) -> None:
+        with measuring():
+            try:
+                if self.options.size == 1 and self._task is not None:
+                    self._whole(leaf, gradient)
+                self.ledger.arrived(leaf, gradient)
+            except Unmeasurable as reason:
+                self.ledger.decline(leaf, str(reason))
+            except Exception as error:
+                self.ledger.decline(leaf, self.ledger.blame(error, "the check of its gradient").reason)
+
+    def _whole(self, leaf: Tensor, gradient: Tensor) -> None:
+        if gradient.is_complex():
+            raise Unmeasurable("it is complex")
+        self.ledger.add(leaf, Dense(gradient.to_dense()[None]), set())
+
+
+def _reached_otherwise(inside: set[Any], roots: set[Any]) -> Iterator[Tensor]:
+    """The leaves that the running pass reaches by a path that avoids every watched loss."""
+    with torch.autograd.set_multithreading_enabled(False):
+        running = torch._C._current_graph_task_execution_order()  # type: ignore[attr-defined]
+    stack = [node for node in running if node not in inside]
+    seen = set(stack) | roots
+    while stack:
+        node = stack.pop()
+        if hasattr(node, "variable"):
+            yield node.variable
+        fresh = {source for source, _ in node.next_functions if source is not None} - seen
+        seen |= fresh
+        stack += fresh

@@ -1,0 +1,51 @@
+"""Reading what a node saved, without taking it from the backward pass that needs it next."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils import checkpoint
+
+
+class Unmeasurable(Exception):
+    """A use that can be neither computed by a rule nor replayed safely. The message says why."""
+
+
+class _Unspent(dict[Any, Any]):
+    """A checkpoint drops a recomputed tensor by setting its handle to `None`. This ignores that."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if value is not None:
+            super().__setitem__(key, value)
+
+
+@functools.cache
+def _slots(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def _holders(node: Any) -> Iterator[Any]:
+    """The placeholders that non-reentrant checkpointing left in place of the node's tensors."""
+    for name in _slots(type(node)):
+        slot = getattr(node, name)
+        for saved in slot if isinstance(slot, tuple) else [slot]:
+            if (hook := getattr(saved, "unpack_hook", None)) is None:
+                continue
+            if isinstance(saved.data, checkpoint._Holder):
+                yield saved.data
+            elif not getattr(hook, "__qualname__", "").startswith("save_on_cpu."):
+                raise Unmeasurable("its inputs were saved through saved_tensors_hooks that may not unpack twice")
+
+
+@contextlib.contextmanager
+def peeking(node: Any) -> Iterator[None]:
+    """Within this block the node's saved tensors may be read any number of times."""
+    holders = list(_holders(node))
+    for holder in holders:
+        holder.handles = _Unspent(holder.handles)
+    try:
+        yield
+    finally:
+        for holder in holders:
+            holder.handles = dict(holder.handles)

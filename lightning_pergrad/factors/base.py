@@ -1,0 +1,128 @@
+"""What every factor can do, with slow but bounded defaults."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# Elements that a kernel may hold in temporaries: cache-sized on a CPU, enough to fill a GPU.
+_CPU_CHUNK = 1 << 20
+_ACCELERATOR_CHUNK = 1 << 25
+# A float32 norm loses digits over millions of terms, so long vectors are summed in runs.
+_RUN = 1 << 12
+
+
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which sums over `tensor` are accumulated."""
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """`tensor` in at least single precision."""
+    return tensor.to(wide_dtype(tensor))
+
+
+def row_sq_norms(rows: Tensor) -> Tensor:
+    """Squared norms along the last dimension."""
+    dtype, width = wide_dtype(rows), rows.shape[-1]
+    if width <= 4 * _RUN:
+        return torch.linalg.vector_norm(rows, dim=-1, dtype=dtype).square_()
+    whole = width - width % _RUN
+    runs = row_sq_norms(rows[..., :whole].unflatten(-1, (-1, _RUN))).sum(-1)
+    return runs if whole == width else runs + row_sq_norms(rows[..., whole:])
+
+
+def squared_norm(tensor: Tensor) -> Tensor:
+    """The squared norm of a whole tensor, dense or sparse."""
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return row_sq_norms(tensor.reshape(-1))
+
+
+def spans(count: int, cost: int, device: torch.device) -> Iterator[slice]:
+    """Split `count` items of `cost` elements each into chunks that fit the temporary budget."""
+    budget = _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
+    length = max(1, budget // max(1, cost))
+    return (slice(start, min(start + length, count)) for start in range(0, count, length))
+
+
+def join(pieces: list[Tensor]) -> Tensor:
+    """Concatenate per-chunk results."""
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+class Factor(ABC):
+    """The gradients of one tensor, one for each of `size` examples.
+
+    A gradient is a flat vector of `numel` elements, so reshaping the tensor leaves its factor unchanged.
+    """
+
+    size: int
+    numel: int
+    device: torch.device
+    #: False if the factor calls autograd nodes, and so expires once they have run.
+    lasting: bool = True
+
+    @abstractmethod
+    def dense(self, examples: slice) -> Tensor:
+        """The gradients of some examples, `[n, numel]`, in at least single precision."""
+
+    @abstractmethod
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The tensors that the factor holds."""
+
+    def chunks(self) -> Iterator[slice]:
+        """Ranges of examples whose dense gradients fit the temporary budget."""
+        return spans(self.size, self.numel, self.device)
+
+    def sq_norms(self) -> Tensor:
+        """Each gradient's squared norm, `[size]`."""
+        return join([row_sq_norms(self.dense(examples)) for examples in self.chunks()])
+
+    def dots(self, vector: Tensor) -> Tensor:
+        """Each gradient's dot product with a flat `vector`, `[size]`."""
+        blocks = map(self.dense, self.chunks())
+        return join([block @ vector.to(block.dtype) for block in blocks])
+
+    def total(self) -> Tensor:
+        """The sum of the gradients, `[numel]`."""
+        sums = (self.dense(examples).sum(0) for examples in self.chunks())
+        return sum(sums, next(sums))
+
+    def gram(self) -> Tensor:
+        """The dot products of all pairs of gradients, `[size, size]`."""
+        return torch.stack([self.dots(row) for examples in self.chunks() for row in self.dense(examples)])
+
+
+class Fusable(Factor):
+    """A factor whose norms may be cheapest by forming the gradients, which gives their sum for free."""
+
+    _sq_norms: Tensor | None = None
+
+    @abstractmethod
+    def forms_gradients(self) -> bool:
+        """Whether forming the gradients is the cheapest way to their norms."""
+
+    @abstractmethod
+    def implicit_sq_norms(self) -> Tensor:
+        """The squared norms, without forming the gradients."""
+
+    def sq_norms(self) -> Tensor:
+        if self._sq_norms is None:
+            self._sq_norms = super().sq_norms() if self.forms_gradients() else self.implicit_sq_norms()
+        return self._sq_norms
+
+    def fuse(self) -> Tensor:
+        """Form the gradients once: remember their norms and return their sum."""
+        norms, total = [], None
+        for examples in self.chunks():
+            block = self.dense(examples)
+            norms.append(row_sq_norms(block))
+            part = block[0] if len(block) == 1 else block.sum(0)
+            total = part if total is None else total.add_(part)
+        assert total is not None
+        self._sq_norms = join(norms)
+        return total

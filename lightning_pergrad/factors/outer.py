@@ -1,0 +1,82 @@
+"""The factor of a matrix product: a sum of outer products for each example."""
+
+import torch
+from torch import Tensor
+
+from lightning_pergrad.factors.base import Fusable, join, row_sq_norms, spans, widen
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """The batched product `a @ b`, accumulated and returned in at least single precision."""
+    if a.dtype == b.dtype and a.dtype.itemsize == 2 and a.is_cuda and hasattr(torch.ops.aten.bmm, "dtype"):
+        flat: Tensor = torch.ops.aten.bmm.dtype(a.flatten(0, -3), b.flatten(0, -3), torch.float32)
+        return flat.unflatten(0, a.shape[:-2])
+    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
+    return a.to(dtype) @ b.to(dtype)
+
+
+class Outer(Fusable):
+    """Example `i`'s gradient is `left[i].mT @ right[i]`.
+
+    `left` is `[B, T, p]` and `right` is `[B, T, d]`, for a `p × d` matrix used at `T` positions. A stack of `G`
+    matrices takes `[B, G, T, ·]`.
+    """
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        self.left, self.right = (side.unsqueeze(1) if side.ndim == 3 else side for side in (left, right))
+        self.size, self.groups, self.positions, self.height = self.left.shape
+        self.width = right.shape[-1]
+        self.numel, self.device = self.groups * self.height * self.width, left.device
+
+    @property
+    def blocks(self) -> tuple[int, int, int]:
+        """The gradient's shape as a stack of matrices."""
+        return self.groups, self.height, self.width
+
+    def transposed(self) -> "Outer":
+        """The factor of the transposed matrices."""
+        flipped = Outer(self.right, self.left)
+        flipped._sq_norms = self._sq_norms
+        return flipped
+
+    def dense(self, examples: slice) -> Tensor:
+        return product(self.left[examples].mT, self.right[examples]).flatten(1)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.left, self.right
+
+    def forms_gradients(self) -> bool:
+        return self.positions > 1 and self.positions * (self.height + self.width) >= self.height * self.width
+
+    def implicit_sq_norms(self) -> Tensor:
+        if self.positions == 1:
+            return (row_sq_norms(self.left) * row_sq_norms(self.right)).sum((1, 2))
+        # Rounding can take a sum of signed terms just below zero.
+        return self.inner(self).clamp_(min=0)
+
+    def inner(self, other: "Outer") -> Tensor:
+        """Each example's dot product with its gradient in `other`: `⟨LᵀR, L′ᵀR′⟩ = ⟨LL′ᵀ, RR′ᵀ⟩`."""
+        pieces = []
+        for examples in spans(self.size, self.groups * self.positions * other.positions, self.device):
+            lefts = product(self.left[examples], other.left[examples].mT)
+            rights = product(self.right[examples], other.right[examples].mT)
+            pieces.append(lefts.mul_(rights).sum((1, 2, 3)))
+        return join(pieces)
+
+    def dots(self, vector: Tensor) -> Tensor:
+        pieces = []
+        for examples in spans(self.size, self.groups * self.positions * self.width, self.device):
+            left = widen(self.left[examples])
+            mapped = torch.einsum("bgtp,gpd->bgtd", left, vector.to(left.dtype).reshape(self.blocks))
+            pieces.append((mapped * self.right[examples]).sum((1, 2, 3)))
+        return join(pieces)
+
+    def total(self) -> Tensor:
+        left, right = (side.transpose(0, 1).flatten(1, 2) for side in self.tensors())
+        return product(left.mT, right).flatten()
+
+    def gram(self) -> Tensor:
+        if self.positions > 1:
+            return super().gram()
+        left, right = (side[:, :, 0].transpose(0, 1) for side in self.tensors())
+        return (product(left, left.mT) * product(right, right.mT)).sum(0)

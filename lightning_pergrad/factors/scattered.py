@@ -1,0 +1,59 @@
+"""The factor of a table lookup: a few rows of a large matrix."""
+
+import torch
+from torch import Tensor
+
+from lightning_pergrad.factors.base import Factor, join, row_sq_norms, spans, widen
+from lightning_pergrad.factors.outer import Outer, product
+
+
+class Scattered(Factor):
+    """Example `i` adds `values[i, t]` to row `rows[i, t]` of a table of `height` rows.
+
+    `rows` is `[B, T]` and `values` is `[B, T, d]`.
+    """
+
+    def __init__(self, rows: Tensor, values: Tensor, height: int) -> None:
+        self.rows, self.values, self.height = rows.long(), values, height
+        self.size, self.positions, self.width = values.shape
+        self.numel, self.device = height * self.width, values.device
+
+    def dense(self, examples: slice) -> Tensor:
+        return _add_rows(self.rows[examples], self.values[examples], self.height).flatten(1)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.rows, self.values
+
+    def sq_norms(self) -> Tensor:
+        if self.height <= self.positions:
+            return super().sq_norms()
+        # Repeats of a row add up before squaring. Its rank among the sorted rows is a slot that they share.
+        rows = self.rows.contiguous()
+        slots = torch.searchsorted(rows.sort(1).values, rows)
+        chunks = spans(self.size, self.positions * self.width, self.device)
+        merged = (_add_rows(slots[examples], self.values[examples], self.positions) for examples in chunks)
+        return join([row_sq_norms(block).sum(1) for block in merged])
+
+    def dots(self, vector: Tensor) -> Tensor:
+        return (vector.reshape(self.height, self.width)[self.rows] * widen(self.values)).sum((1, 2))
+
+    def total(self) -> Tensor:
+        return _add_rows(self.rows.reshape(1, -1), self.values.flatten(0, 1)[None], self.height).flatten()
+
+    def inner(self, other: Outer) -> Tensor:
+        """Each example's dot product with its gradient in `other`, as between an embedding and its tied head."""
+        pieces = []
+        for examples in spans(self.size, self.positions * other.positions, self.device):
+            picked = self.rows[examples, None].expand(-1, other.positions, -1)
+            lefts = other.left[examples, 0].gather(2, picked)
+            rights = product(other.right[examples, 0], self.values[examples].mT)
+            pieces.append(rights.mul_(lefts).sum((1, 2)))
+        return join(pieces)
+
+
+def _add_rows(rows: Tensor, values: Tensor, height: int) -> Tensor:
+    """Add each example's values into a table of its own, `[n, height, d]`."""
+    count, _, width = values.shape
+    values = widen(values).flatten(0, 1)
+    targets = rows + height * torch.arange(count, device=rows.device)[:, None]
+    return values.new_zeros(count * height, width).index_add_(0, targets.flatten(), values).view(count, height, width)

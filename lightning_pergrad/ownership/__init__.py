@@ -1,0 +1,1 @@
+"""Which example each element of a tensor belongs to, established by following the forward pass."""

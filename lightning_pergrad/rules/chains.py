@@ -1,0 +1,137 @@
+"""Steps between a parameter and the batch, through which a factor passes without losing its form.
+
+A transpose, a cast or a slice of a weight involves no example. Each function here takes the factor of such a step's
+output to the factor of its input, or returns `None` to have the step's own backward applied to dense gradients.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_pergrad.factors import Dense, Factor, Placed, Scaled, Scattered, permute
+from lightning_pergrad.rules.embedding import without_padding
+from lightning_pergrad.rules.use import saved_value
+
+
+@dataclass(frozen=True)
+class Link:
+    """One path through a batch-free node, from one of its outputs back to one of its inputs."""
+
+    node: Any
+    output: int
+    output_shape: tuple[int, ...]
+    index: int
+    shape: tuple[int, ...]
+
+    def saved(self, name: str) -> Any:
+        return saved_value(self.node, name)
+
+    @property
+    def broadcasts(self) -> bool:
+        return math.prod(self.shape) != math.prod(self.output_shape)
+
+
+Chain = Callable[[Link, Factor], Factor | None]
+CHAINS: dict[str, Chain] = {}
+
+
+def chain(names: str) -> Callable[[Chain], Chain]:
+    """Register a function for the nodes in a space-separated list."""
+
+    def register(function: Chain) -> Chain:
+        CHAINS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+@chain("""
+    ViewBackward0 UnsafeViewBackward0 ReshapeAliasBackward0 UnsqueezeBackward0 SqueezeBackward0 SqueezeBackward1
+    SqueezeBackward2 AliasBackward0 CloneBackward0 ExpandBackward0 RepeatBackward0 AddBackward1 SubBackward1
+""")
+def _unchanged(link: Link, factor: Factor) -> Factor | None:
+    return None if link.broadcasts else factor
+
+
+@chain("ToCopyBackward0")
+def _cast(link: Link, factor: Factor) -> Factor | None:
+    target, output = link.node.next_functions[0]
+    return factor if target._input_metadata[output].device == factor.device else None
+
+
+@chain("AddBackward0 SubBackward0")
+def _added(link: Link, factor: Factor) -> Factor | None:
+    if link.broadcasts:
+        return None
+    scale = (-1 if link.node.name() == "SubBackward0" else 1) * link.saved("alpha") if link.index else 1
+    return factor if scale == 1 else Scaled(factor, scale)
+
+
+@chain("MulBackward0 MulBackward1 DivBackward0 DivBackward1")
+def _scaled(link: Link, factor: Factor) -> Factor | None:
+    divides = link.node.name().startswith("Div")
+    if link.broadcasts or (divides and link.index):
+        return None
+    scale = link.saved("self" if link.index else "other")
+    if isinstance(scale, torch.Tensor):
+        if scale.numel() > 1:
+            return None
+        scale = scale.reshape(()).to(torch.promote_types(scale.dtype, torch.float32), copy=True)
+    return Scaled(factor, 1 / scale if divides else scale)
+
+
+@chain("TBackward0")
+def _transposed_matrix(link: Link, factor: Factor) -> Factor:
+    return permute(factor, link.output_shape, range(len(link.shape))[::-1])
+
+
+@chain("TransposeBackward0")
+def _transposed(link: Link, factor: Factor) -> Factor:
+    order, a, b = list(range(len(link.shape))), link.saved("dim0"), link.saved("dim1")
+    if order:
+        order[a], order[b] = order[b], order[a]
+    return permute(factor, link.output_shape, order)
+
+
+@chain("PermuteBackward0")
+def _permuted(link: Link, factor: Factor) -> Factor:
+    dims = [dim % len(link.shape) for dim in link.saved("dims")]
+    return permute(factor, link.output_shape, sorted(range(len(dims)), key=dims.__getitem__))
+
+
+def _placed(link: Link, factor: Factor, window: slice) -> Factor:
+    dim = link.saved("dim") % len(link.shape)
+    return Placed(factor, link.shape, dim, range(link.shape[dim])[window]) if link.broadcasts else factor
+
+
+@chain("SliceBackward0")
+def _sliced(link: Link, factor: Factor) -> Factor:
+    return _placed(link, factor, slice(*map(link.saved, ("start", "end", "step"))))
+
+
+@chain("SelectBackward0 UnbindBackward0")
+def _selected(link: Link, factor: Factor) -> Factor:
+    index = link.saved("index") if link.node.name() == "SelectBackward0" else link.output
+    return _placed(link, factor, slice(index, index + 1 or None))
+
+
+@chain("SplitBackward0 SplitWithSizesBackward0")
+def _split(link: Link, factor: Factor) -> Factor:
+    even = link.node.name() == "SplitBackward0"
+    sizes = itertools.repeat(link.saved("split_size")) if even else link.saved("split_sizes")
+    start = sum(itertools.islice(sizes, link.output))
+    return _placed(link, factor, slice(start, start + link.output_shape[link.saved("dim")]))
+
+
+@chain("EmbeddingBackward0")
+def _looked_up(link: Link, factor: Factor) -> Factor | None:
+    """Every example reads the same rows, as of a table of positions."""
+    if link.saved("scale_grad_by_freq") or not isinstance(factor, Dense):
+        return None
+    rows = link.saved("indices").reshape(1, -1).expand(factor.size, -1)
+    values = factor.rows.unflatten(1, (-1, link.shape[1]))
+    return Scattered(rows, without_padding(rows, values, link.saved("padding_idx")), link.shape[0])

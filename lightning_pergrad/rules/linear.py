@@ -1,0 +1,99 @@
+"""Matrix products."""
+
+import numpy as np
+from torch import Tensor
+
+from lightning_pergrad.factors import Factor, Outer, Scaled
+from lightning_pergrad.ownership.owners import NOBODY, Ids, Owners, memoized
+from lightning_pergrad.rules.rows import Ragged, Striped, row_owners, sort_rows
+from lightning_pergrad.rules.use import Decline, Use, register_rule
+
+
+def _scaled(factor: Factor, scale: float) -> Factor:
+    return factor if scale == 1 else Scaled(factor, scale)
+
+
+def _product(use: Use, of_right: bool, other: Tensor) -> Outer:
+    """For `A @ W`, an example's rows give `AᵀG`. For `W @ A`, its columns give `GAᵀ`."""
+    if of_right:
+        return Outer(use.by_example(other), use.by_example(use.grad_output))
+    return Outer(use.by_example(use.grad_output.T, [1]), use.by_example(other.T, [1]))
+
+
+@register_rule("MmBackward0")
+def mm(use: Use) -> Factor:
+    return _product(use, use.index == 1, use.saved("self" if use.index == 1 else "mat2"))
+
+
+@register_rule("AddmmBackward0")
+def addmm(use: Use) -> Factor:
+    if use.index == 0:
+        return _scaled(use.summed(use.grad_output), use.saved("beta"))
+    return _scaled(_product(use, use.index == 2, use.saved("mat1" if use.index == 2 else "mat2")), use.saved("alpha"))
+
+
+@register_rule("LinearBackward0")
+def linear(use: Use) -> Factor:
+    if use.index == 2:
+        return use.summed(use.grad_output)
+    if use.index == 0:
+        raise Decline("the parameter is the input of the linear map")
+    return Outer(use.by_example(use.grad_output), use.by_example(use.saved("input")))
+
+
+@register_rule("MvBackward0")
+def mv(use: Use) -> Factor:
+    if use.index == 0:
+        raise Decline("the examples are the matrix's own rows")
+    return Outer(use.by_example(use.grad_output[:, None], [0]), use.by_example(use.saved("self"), [0]))
+
+
+def _stacked_product(use: Use, of_right: bool, other: Tensor) -> Factor:
+    """As `_product`, for each matrix of a stack."""
+    left, right = (other, use.grad_output) if of_right else (use.grad_output.mT, other.mT)
+    if (owners := row_owners(use.owners, (0, 1 if of_right else 2))) is None:
+        raise Decline("one row of its output belongs to several examples")
+    groups, count = left.shape[:2]
+    if owners.ids.shape[0] == 1:
+        rows = sort_rows(Owners(owners.ids[0]), (count,), use.size)
+        return Outer(*(rows.arrange(side.transpose(0, 1), 1).transpose(1, 2) for side in (left, right)))
+    rows = _rows_by_matrix(owners, groups, count, use.size)
+    return Outer(*(rows.arrange(side, 2).unflatten(0, (use.size, groups)) for side in (left, right)))
+
+
+@memoized
+def _rows_by_matrix(owners: Owners, groups: int, count: int, size: int) -> Ragged | Striped:
+    ids = np.broadcast_to(owners.ids, (groups, count))
+    return _pairs(ids.ravel(), np.arange(groups).repeat(count), groups, size)
+
+
+def _pairs(examples: Ids, matrices: Ids, groups: int, size: int) -> Ragged:
+    """Sort rows by example, and within it by the matrix that they meet."""
+    return Ragged(np.where((examples >= 0) & (matrices < groups), examples * groups + matrices, NOBODY), size * groups)
+
+
+@register_rule("BmmBackward0")
+def bmm(use: Use) -> Factor:
+    return _stacked_product(use, use.index == 1, use.saved("self" if use.index == 1 else "mat2"))
+
+
+@register_rule("BaddbmmBackward0")
+def baddbmm(use: Use) -> Factor:
+    if use.index == 0:
+        return _scaled(use.summed(use.grad_output), use.saved("beta"))
+    factor = _stacked_product(use, use.index == 2, use.saved("batch1" if use.index == 2 else "batch2"))
+    return _scaled(factor, use.saved("alpha"))
+
+
+@register_rule("GroupedMmBackward0")
+def grouped_mm(use: Use) -> Factor:
+    """Consecutive runs of rows, which end at `offs`, each meet their own matrix."""
+    if use.index != 1 or use.grad_output.ndim != 2 or len(use.shape) != 3:
+        raise Decline("only rows routed to a stack of matrices have a rule")
+    if (owners := row_owners(use.owners, (0,))) is None:
+        raise Decline("one row of its output belongs to several examples")
+    groups, count = use.shape[0], len(use.grad_output)
+    matrices = np.searchsorted(use.saved("offs").numpy(force=True), np.arange(count), side="right")
+    rows = _pairs(np.broadcast_to(owners.ids, count), matrices, groups, use.size)
+    sides = use.saved("self"), use.grad_output
+    return Outer(*(rows.arrange(side, 1).unflatten(0, (use.size, groups)) for side in sides))

@@ -1,0 +1,29 @@
+"""The variance and the signal of a set of weighted gradients, from norms alone."""
+
+import torch
+from torch import Tensor
+
+from lightning_pergrad.factors import Factor
+
+
+def variance(mean_sq_norm: Tensor, sq_norm_of_mean: Tensor, sum_sq_weights: Tensor | float) -> Tensor:
+    """Trace of the unbiased sample covariance: `(Σ wᵢ‖gᵢ‖² − ‖ḡ‖²) / (1 − Σ wᵢ²)`, for weights that sum to 1."""
+    return (mean_sq_norm - sq_norm_of_mean) / (1 - sum_sq_weights)
+
+
+def signal(sq_norm_of_mean: Tensor, variance: Tensor, sum_sq_weights: Tensor | float) -> Tensor:
+    """Unbiased estimate of the true gradient's squared norm: `‖ḡ‖² − tr Σ · Σ wᵢ²` (McCandlish et al. 2018)."""
+    return sq_norm_of_mean - variance * sum_sq_weights
+
+
+def resolution(dtype: torch.dtype) -> float:
+    """The relative rounding error of a squared norm, for gradients that were computed in `dtype`."""
+    # Half precision is dominated by one rounding of each element, and the others by their long sums.
+    return torch.finfo(dtype).eps * (2 if dtype.itemsize <= 2 else 64)
+
+
+def elementwise_moments(factor: Factor) -> tuple[Tensor, Tensor]:
+    """Each element's mean and unbiased variance over the examples, in two passes over chunks of them."""
+    mean = factor.total() / factor.size
+    deviations = ((factor.dense(examples) - mean).square_().sum(0) for examples in factor.chunks())
+    return mean, sum(deviations, next(deviations)) / (factor.size - 1)
