@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
+from lightning_pergrad.engine.fit import Fit, class_loss_site
 from lightning_pergrad.engine.fusion import Substitute
 from lightning_pergrad.engine.held import Failure, Held
 from lightning_pergrad.engine.ledger import Ledger
@@ -33,6 +34,8 @@ class Context:
     #: Follows a forward pass that runs during backward.
     tracing: Callable[[], contextlib.AbstractContextManager[None]]
     fallback: bool
+    #: Where to note how well each example is fitted, if that is wanted.
+    fit: Fit | None
 
 
 @contextlib.contextmanager
@@ -86,6 +89,8 @@ class BackwardPass:
                 self._hooks[site.node] = functools.partial(self._enter_checkpoint, site)
             elif site.targets:
                 self._hooks[site.node] = functools.partial(self._visit, site)
+        if context.fit is not None and (loss := class_loss_site(self.sites)) and loss.node not in self._hooks:
+            self._hooks[loss.node] = functools.partial(self._read_loss, context.fit, loss)
         self.ledger.met_batch |= any(site.kind is Kind.OWNED for site in self.sites)
         for leaf in leaves:
             # Each checkpoint that reads a leaf accumulates into it separately.
@@ -113,15 +118,25 @@ class BackwardPass:
 
     def _visit(self, site: Site, grads: Grads) -> None:
         given = {output: grad for output in site.owners if (grad := grads[output]) is not None}
-        context = self.context
         # A fused gradient is summed in another order, and has no graph of its own.
         may_fuse = not torch.is_grad_enabled() and not torch.are_deterministic_algorithms_enabled()
         with measuring():
-            work = functools.partial(meet_batch, site, given, self.size, context.fallback, may_fuse)
-            outcome = self._attempt(site, work) if given else Outcome()
+            outcome = self._attempt(site, lambda: self._meet(site, given, may_fuse)) if given else Outcome()
             self._flow(site, outcome)
         if outcome.substitute is not None:
             self._substitute(site.node, outcome.substitute)
+
+    def _meet(self, site: Site, grads: dict[int, Tensor], may_fuse: bool) -> Outcome:
+        if (fit := self.context.fit) is not None and site.kind is Kind.OWNED and 0 in grads:
+            fit.read_error(site.owners[0], grads[0], self.size)
+        return meet_batch(site, grads, self.size, self.context.fallback, may_fuse)
+
+    def _read_loss(self, fit: Fit, site: Site, _: Grads) -> None:
+        try:
+            with measuring():
+                fit.read_loss(site, self.size)
+        except Exception as error:
+            self.ledger.blame(error, "the loss")
 
     def _substitute(self, node: Any, substitute: Substitute) -> None:
         def finished(*_: Grads) -> None:

@@ -1,5 +1,6 @@
 """Each parameter's results over the backward passes of one step."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -157,6 +158,12 @@ class Ledger:
             entry.sq_total = squared_norm(gradient)
         if total is not None:
             self._gaps.setdefault(name, []).append(squared_norm(total.view(leaf.shape) - gradient.to_dense()))
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Forget these parameters: their gradients were used or thrown away, and the next pass starts afresh."""
+        for name in names:
+            for table in (self._entries, self._declined, self._kept, self._due, self._gaps):
+                table.pop(name, None)
 
     def release(self) -> None:
         """No further pass will come."""

@@ -44,6 +44,8 @@ class Options:
     check: bool = False
     #: Take the norm of the real gradient, which a variance needs.
     totals: bool = True
+    #: Note how wrong the model is about each example.
+    fit: bool = False
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.size, 1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 from lightning_pergrad.engine.backward import BackwardPass, Context, Grads, measuring
+from lightning_pergrad.engine.fit import Fit
 from lightning_pergrad.engine.layers import LayerHooks
 from lightning_pergrad.engine.ledger import Ledger
 from lightning_pergrad.engine.options import Options
@@ -55,6 +56,9 @@ class Recorder:
         #: The gradient that reached the first watched loss: a factor on every share, such as a loss scale.
         self.seed: Tensor | None = None
         self.passes = 0
+        self.fit = Fit() if options.fit else None
+        #: Called as each measured backward pass begins, and when it has ended.
+        self.on_pass: tuple[Callable[[], None], Callable[[], None]] | None = None
         self.is_open = False
         self._coupled: set[str] = set()
         self._cleanup = contextlib.ExitStack()
@@ -100,7 +104,7 @@ class Recorder:
         self._cleanup.close()
         self._watched.clear()
         self.ledger.release()
-        self.batch = None
+        self.batch, self.on_pass = None, None
 
     def pause(self) -> None:
         """Take the tracer off this thread's stack of modes, wherever it is in it."""
@@ -154,7 +158,7 @@ class Recorder:
         return root.node.register_prehook(functools.partial(self._begin_pass, root, own_call))
 
     def coupled(self) -> list[str]:
-        """The ways in which the examples of this batch influenced each other."""
+        """The ways in which the examples of this batch influenced each other. May wait for the device."""
         return self.tracer.confirmed(self._coupled)
 
     def _begin_pass(self, first: Root, own_call: bool, grads: Grads) -> None:
@@ -168,6 +172,9 @@ class Recorder:
             roots = [root for root in self._watched if root.node is first.node or _will_run(root.node)]
             self._task, self.tracer.paused = task, True
             after_backward(self._end_pass)
+            if self.on_pass is not None:
+                self.on_pass[0]()
+                after_backward(self.on_pass[1])
             self.ledger.retained = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
             seed = grads[first.output]
             if not self.passes and not own_call and seed is not None and seed.numel() == 1:
@@ -188,7 +195,7 @@ class Recorder:
     def _plan(self, roots: list[Root], check_outside: bool) -> None:
         if self.tracer.error is not None:
             raise self.tracer.error
-        context = Context(self.tracer, self.ledger, self._tracing, self.options.fallback)
+        context = Context(self.tracer, self.ledger, self._tracing, self.options.fallback, self.fit)
         self._pass = BackwardPass(context, roots, _will_run)
         if check_outside:
             for leaf in _reached_otherwise({site.node for site in self._pass.sites}, {root.node for root in roots}):
