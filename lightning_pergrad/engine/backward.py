@@ -228,7 +228,7 @@ class BackwardPass:
             self.ledger.decline(leaf, result.reason)
 
     def _enter_checkpoint(self, site: Site, _: Grads) -> None:
-        """A reentrant checkpoint builds its graph now. Follow that forward pass, and measure it as a pass of its own."""
+        """A reentrant checkpoint builds its graph now. Follow that forward pass, and measure it on its own."""
         node, run = site.node, site.node.run_function
 
         def traced(*args: Any) -> Any:

@@ -15,14 +15,11 @@ class LayerHooks:
     """Watches calls into `model` from outside it.
 
     Args:
-        by_contract: No batch was given, so data that enters the model has its examples along `batch_dim`.
+        batch_dim: If no batch was given, the dimension along which data that enters the model has its examples.
     """
 
-    def __init__(
-        self, model: nn.Module, tracer: Tracer, parameters: Parameters, batch_dim: int, by_contract: bool
-    ) -> None:
-        self.model, self.tracer, self.parameters = model, tracer, parameters
-        self.batch_dim, self.by_contract = batch_dim, by_contract
+    def __init__(self, model: nn.Module, tracer: Tracer, parameters: Parameters, batch_dim: int | None) -> None:
+        self.model, self.tracer, self.parameters, self.batch_dim = model, tracer, parameters, batch_dim
         self._depth = 0
         self._handles: list[Any] = []
         self._sharded = any(map(is_sharded, parameters.tensors.values()))
@@ -46,8 +43,9 @@ class LayerHooks:
         try:
             if self._sharded:
                 self._name_gathered(name, layer)
-            if self._depth == 1 and not self.tracer.paused:
-                self._anchor(layer, list(tensors_in((args, kwargs))))
+            if self._depth == 1 and self.batch_dim is not None and not self.tracer.paused:
+                for tensor in tensors_in((args, kwargs)):
+                    self._anchor(layer, tensor, self.batch_dim)
         except Exception as error:
             self.tracer.error = error
 
@@ -60,15 +58,8 @@ class LayerHooks:
                 self.tracer.declare([leaf])
                 self.parameters.alias(plain_name(name), leaf)
 
-    def _anchor(self, layer: nn.Module, inputs: list[Tensor]) -> None:
-        """Besides what the contract covers, noise that enters alone is the batch: a generator's latent vectors."""
-        labels = [self.tracer.label_of(tensor) for tensor in inputs]
-        alone = all(known.layout == FREE for known in labels)
-        for tensor, known in zip(inputs, labels, strict=True):
-            fits = tensor.ndim > self.batch_dim and tensor.shape[self.batch_dim] == self.tracer.size
-            if not fits or known.layout != FREE or isinstance(tensor, nn.Parameter):
-                continue
-            if (self.by_contract and (known.foreign or layer is self.model)) or (
-                alone and known.noise and known.foreign
-            ):
-                self.tracer.anchor(tensor, self.batch_dim)
+    def _anchor(self, layer: nn.Module, tensor: Tensor, dim: int) -> None:
+        known, fits = self.tracer.label_of(tensor), tensor.shape[dim : dim + 1] == (self.tracer.size,)
+        is_data = (known.foreign or layer is self.model) and not isinstance(tensor, nn.Parameter)
+        if fits and is_data and known.layout == FREE:
+            self.tracer.anchor(tensor, dim)

@@ -1,5 +1,6 @@
 """Each parameter's results over the backward passes of one step."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -16,7 +17,8 @@ from lightning_pergrad.stats.moments import elementwise_moments
 
 # Without notice of a second backward pass, factors are kept for one only up to this size.
 _SPARE_BYTES = 8 << 20
-_AGAIN = (
+WRONG_SUM = "its shares do not sum to its gradient: a hook or an unseen use changed it"
+AGAIN = (
     "a second backward pass reached it after the factors of the first were freed; "
     "pass several_backwards=True to keep them"
 )
@@ -111,7 +113,7 @@ class Ledger:
 
     def _take_kept(self, name: str) -> Factor:
         self.needed_factors = True
-        kept = self._kept.pop(name).take() if name in self._kept else Failure(_AGAIN)
+        kept = self._kept.pop(name).take() if name in self._kept else Failure(AGAIN)
         if isinstance(kept, Failure):
             raise Unmeasurable(kept.reason)
         return kept
@@ -165,6 +167,13 @@ class Ledger:
             for table in (self._entries, self._declined, self._kept, self._due, self._gaps):
                 table.pop(name, None)
 
+    def holds_any(self) -> bool:
+        return bool(self._entries or self._declined)
+
+    def order(self) -> list[str]:
+        """The measured parameters, in the order in which the backward pass finished with them."""
+        return list(self._entries)
+
     def release(self) -> None:
         """No further pass will come."""
         self._kept.clear()
@@ -192,8 +201,9 @@ class Ledger:
             epsilon = _epsilon(
                 torch.float16 if entry.sq_norms.is_cuda and entry.dtype == torch.float32 else entry.dtype
             )
-            if gap > max(1e-3, 4 * epsilon) * scales[name] + epsilon * largest:
-                self._declined[name] = "its shares do not sum to its gradient: a hook or an unseen use changed it"
+            # A gradient that overflowed says nothing about its shares.
+            if math.inf > gap > max(1e-3, 4 * epsilon) * scales[name] + epsilon * largest:
+                self._declined[name] = WRONG_SUM
                 del self._entries[name]
 
 

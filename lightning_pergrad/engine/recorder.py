@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from lightning_pergrad.engine.fit import Fit
 from lightning_pergrad.engine.layers import LayerHooks
 from lightning_pergrad.engine.ledger import Ledger
 from lightning_pergrad.engine.options import Options
-from lightning_pergrad.engine.parameters import Model, Parameters
+from lightning_pergrad.engine.parameters import Model, Parameters, is_sharded
 from lightning_pergrad.engine.plan import Root
 from lightning_pergrad.engine.saved import Unmeasurable
 from lightning_pergrad.factors import Dense
@@ -33,7 +33,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def _will_run(node: Any) -> bool:
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # Under `autograd.grad`, which accumulates into nothing.
         return False
 
@@ -55,6 +55,9 @@ class Recorder:
         self.ledger = Ledger(self.parameters, options)
         #: The gradient that reached the first watched loss: a factor on every share, such as a loss scale.
         self.seed: Tensor | None = None
+        self.wants_seed = True
+        #: Whether the latest watched loss depends on the batch's data, and not on noise alone.
+        self.read_batch = True
         self.passes = 0
         self.fit = Fit() if options.fit else None
         #: Called as each measured backward pass begins, and when it has ended.
@@ -86,8 +89,9 @@ class Recorder:
             self._cleanup.enter_context(torch.compiler.set_stance("force_eager"))
         if isinstance(self.model, nn.Module):
             tracer.declare(buffer for buffer in self.model.buffers() if not nn.parameter.is_lazy(buffer))
-            hooks = LayerHooks(self.model, tracer, self.parameters, dim, by_contract=self.batch is None)
-            self._cleanup.callback(hooks.close)
+            if self.batch is None or any(map(is_sharded, self.parameters.tensors.values())):
+                hooks = LayerHooks(self.model, tracer, self.parameters, dim if self.batch is None else None)
+                self._cleanup.callback(hooks.close)
         else:
             tracer.declare(self.model.values())
             tracer.anchors_foreign = dim if self.batch is None else None
@@ -141,7 +145,7 @@ class Recorder:
         handle = self._hook(loss, own_call=True) if loss.grad_fn is not None else None
         self.pause()
         try:
-            loss.backward(gradient, **options)  # type: ignore[no-untyped-call]
+            loss.backward(gradient, **options)
         finally:
             if handle is not None:
                 handle.remove()
@@ -152,14 +156,16 @@ class Recorder:
     def _hook(self, loss: Tensor, own_call: bool) -> Any:
         if self.options.size > 1:
             self.tracer.bind(loss)
-            self._coupled |= self.tracer.label_of(loss).coupled
+            known = self.tracer.label_of(loss)
+            self._coupled |= known.coupled
+            self.read_batch = known.sampled
         root = Root(loss.grad_fn, loss.output_nr)
         self._watched.append(root)
         return root.node.register_prehook(functools.partial(self._begin_pass, root, own_call))
 
-    def coupled(self) -> list[str]:
-        """The ways in which the examples of this batch influenced each other. May wait for the device."""
-        return self.tracer.confirmed(self._coupled)
+    def coupled(self, wait: bool = True, assumed: Set[str] = frozenset()) -> list[str]:
+        """How the examples influenced each other. What takes a `wait` for the device to tell is else as `assumed`."""
+        return sorted({*self.tracer.confirmed(self._coupled, wait), *(() if wait else self._coupled & assumed)})
 
     def _begin_pass(self, first: Root, own_call: bool, grads: Grads) -> None:
         task = torch._C._current_graph_task_id()
@@ -175,10 +181,12 @@ class Recorder:
             if self.on_pass is not None:
                 self.on_pass[0]()
                 after_backward(self.on_pass[1])
-            self.ledger.retained = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+            self.ledger.retained = torch._C._autograd._get_current_graph_task_keep_graph()
             seed = grads[first.output]
-            if not self.passes and not own_call and seed is not None and seed.numel() == 1:
-                self.seed = seed.detach().reshape(()).clone()
+            if self.wants_seed:
+                scaled = not own_call and seed is not None and seed.numel() == 1
+                self.seed = seed.detach().reshape(()).clone() if scaled and seed is not None else None
+                self.wants_seed = False
             self.passes += 1
             if self.options.size > 1:
                 self._plan(roots, check_outside=not own_call)
@@ -190,7 +198,7 @@ class Recorder:
 
     def _accumulates(self) -> bool:
         """An inner `autograd.grad` runs through the same nodes, but into no `.grad`."""
-        return any(map(_will_run, self.parameters.nodes)) or torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+        return any(map(_will_run, self.parameters.nodes)) or torch.autograd._is_checkpoint_valid()
 
     def _plan(self, roots: list[Root], check_outside: bool) -> None:
         if self.tracer.error is not None:

@@ -55,13 +55,13 @@ class Results(ABC):
         snapshot = self._snapshot()
         if not snapshot.entries:
             return torch.full((snapshot.options.size,), torch.nan)
-        return stacked([entry.sq_norms for entry in snapshot.entries.values()]).sum(0).sqrt() * abs(snapshot.scale)
+        return stacked([entry.sq_norms for entry in snapshot.entries.values()]).sum(0).mul(snapshot.scale**2).sqrt()
 
     @property
     def param_norms(self) -> dict[str, Tensor]:
         """For each parameter, each example's gradient norm, `[B]`."""
         snapshot = self._snapshot()
-        return {name: entry.sq_norms.sqrt() * abs(snapshot.scale) for name, entry in snapshot.entries.items()}
+        return {name: entry.sq_norms.mul(snapshot.scale**2).sqrt() for name, entry in snapshot.entries.items()}
 
     def _variances(self) -> tuple[list[str], Tensor, Tensor]:
         """Each parameter's variance and its rounding error."""

@@ -27,7 +27,7 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 def _holders(node: Any) -> Iterator[Any]:
     """The placeholders that non-reentrant checkpointing left in place of the node's tensors."""
-    for name in _slots(type(node)):
+    for name in _slots(node.__class__):
         slot = getattr(node, name)
         for saved in slot if isinstance(slot, tuple) else [slot]:
             if (hook := getattr(saved, "unpack_hook", None)) is None:

@@ -27,7 +27,8 @@ def row_sq_norms(rows: Tensor) -> Tensor:
     """Squared norms along the last dimension."""
     dtype, width = wide_dtype(rows), rows.shape[-1]
     if width <= 4 * _RUN:
-        return torch.linalg.vector_norm(rows, dim=-1, dtype=dtype).square_()
+        norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=dtype)
+        return norms.square_()
     whole = width - width % _RUN
     runs = row_sq_norms(rows[..., :whole].unflatten(-1, (-1, _RUN))).sum(-1)
     return runs if whole == width else runs + row_sq_norms(rows[..., whole:])

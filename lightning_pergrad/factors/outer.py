@@ -10,7 +10,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """The batched product `a @ b`, accumulated and returned in at least single precision."""
     if a.dtype == b.dtype and a.dtype.itemsize == 2 and a.is_cuda and hasattr(torch.ops.aten.bmm, "dtype"):
         flat: Tensor = torch.ops.aten.bmm.dtype(a.flatten(0, -3), b.flatten(0, -3), torch.float32)
-        return flat.unflatten(0, a.shape[:-2])
+        return flat.view(*a.shape[:-1], b.shape[-1])
     dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
     return a.to(dtype) @ b.to(dtype)
 

@@ -74,7 +74,7 @@ class _Permuted(_View):
         self.shape, self.order = shape, order
 
     def dense(self, examples: slice) -> Tensor:
-        block = self.source.dense(examples).unflatten(1, self.shape)
+        block = self.source.dense(examples).reshape(-1, *self.shape)
         return block.permute(0, *(dim + 1 for dim in self.order)).flatten(1)
 
     def dots(self, vector: Tensor) -> Tensor:

@@ -273,7 +273,7 @@ def _layer_norm(call: BoundCall) -> Axes:
 """)
 def _batch_norm(call: BoundCall) -> Axes:
     names = range(call["input"].ndim)
-    inputs = [(arg, names if arg.ndim > 1 else [1]) for arg in call.inputs]
+    inputs = [(arg, names if arg.ndim > 1 else range(1, 2)) for arg in call.inputs]
     training = call.get("training", "train") or call.name in ("_batch_norm_with_update", "batch_norm_elemt")
     return Axes(inputs, [names, [1], [1]], mixes=[dim for dim in names if dim != 1 and training])
 
@@ -285,7 +285,8 @@ def _batch_norm(call: BoundCall) -> Axes:
 """)
 def _attention(call: BoundCall) -> Axes:
     stack = list(range(call.ndim - 2))
-    inputs = [(call["query"], [*stack, "q", None]), *((call[name], [*stack, None, None]) for name in ("key", "value"))]
+    inputs: list[tuple[Any, Names]] = [(call["query"], [*stack, "q", None])]
+    inputs += [(call[name], [*stack, None, None]) for name in ("key", "value")]
     if (mask := call.get("attn_mask", "attn_bias")) is not None:
         inputs.append((mask, [*stack, "q", None][-mask.ndim :]))
     return Axes(inputs, [[*stack, "q", None], [*stack, "q"]])
@@ -340,7 +341,8 @@ def _gathered(call: BoundCall) -> Axes:
 
 def indexed_dims(call: BoundCall) -> list[int]:
     """The dimensions of `self` that advanced indexing consumes."""
-    dims, dim = [], 0
+    dims: list[int] = []
+    dim = 0
     for index in call["indices"]:
         width = index.ndim if index is not None and index.is_mask else 1
         dims += range(dim, dim + width) if index is not None else []

@@ -1,8 +1,9 @@
 """Finding the tensors of a batch, and its size."""
 
+import copy
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -37,3 +38,20 @@ def batch_size_of(batch: Any, batch_dim: int) -> int:
             f"{', '.join(map(str, sizes))}. Pass batch_size, and batch_dim if the examples are along another dimension."
         )
     return next(iter(sizes))
+
+
+def map_batch(function: Callable[[Any], Any], batch: Any, leaves: type = Tensor) -> Any:
+    """The batch with `function` applied to its tensors, its lists of plain values, and whatever else it holds."""
+    if isinstance(batch, leaves | PackedSequence):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        return {key: map_batch(function, value, leaves) for key, value in batch.items()}
+    if isinstance(batch, tuple | list) and batch and not all(isinstance(item, str | int | float) for item in batch):
+        items = [map_batch(function, item, leaves) for item in batch]
+        return batch._make(items) if hasattr(batch, "_make") else items if isinstance(batch, list) else tuple(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        mapped = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(mapped, field.name, map_batch(function, getattr(batch, field.name, None), leaves))
+        return mapped
+    return function(batch)

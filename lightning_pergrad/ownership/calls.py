@@ -25,6 +25,8 @@ class Label:
     noise: bool
     #: Holds 0, 1, 2, ..., so its values are known without asking the device.
     ramp: bool
+    #: Derives from the batch's data. A generator's output has examples, but no samples.
+    sampled: bool
 
 
 @memoized
@@ -35,9 +37,10 @@ def label(
     foreign: bool = False,
     noise: bool = False,
     ramp: bool = False,
+    sampled: bool = False,
 ) -> Label:
     """The label with these fields."""
-    return Label(layout, coupled, lost, foreign, noise, ramp)
+    return Label(layout, coupled, lost, foreign, noise, ramp, sampled)
 
 
 class Operand(NamedTuple):

@@ -63,6 +63,7 @@ def infer_bound(call: Call, bound: BoundCall) -> tuple[Label | None, ...]:
     random = torch.Tag.nondeterministic_seeded in getattr(call.operator, "tags", ())
     noise = random or any(source.noise for source in sources)
     foreign = (random or any(source.foreign for source in sources)) and not _shaped_like_weights(call, bound)
+    sampled = any(source.sampled for source in sources)
 
     labels: list[Label | None] = []
     for index, output in enumerate(call.outputs):
@@ -74,10 +75,11 @@ def infer_bound(call: Call, bound: BoundCall) -> tuple[Label | None, ...]:
             old = bound.written[index].operand.label
             layout = write(old.layout, nbytes, geometry, owners)
             why = (lost or old.lost) if layout.table.shared else None
-            labels.append(label(layout, coupled | old.coupled, why, foreign or old.foreign, noise or old.noise))
+            origins = foreign or old.foreign, noise or old.noise
+            labels.append(label(layout, coupled | old.coupled, why, *origins, sampled=sampled or old.sampled))
         else:
             layout = write(FREE, nbytes, geometry, owners)
-            labels.append(label(layout, coupled, lost if owners.shared else None, foreign, noise))
+            labels.append(label(layout, coupled, lost if owners.shared else None, foreign, noise, sampled=sampled))
     return tuple(labels)
 
 

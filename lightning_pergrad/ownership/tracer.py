@@ -20,6 +20,9 @@ from lightning_pergrad.ownership.owners import Owners, forget, memoized
 _PLAIN = (Tensor, torch.nn.Parameter)
 _LITERALS = (int, str, type(None), torch.dtype)
 _MEAN = 1
+_aten = torch.ops.aten
+#: The operators that apply a layer, and the position of the data, which the weight follows.
+_LAYERS = {_aten.addmm.default: 1, _aten.mm.default: 0, _aten.linear.default: 0, _aten.convolution.default: 0}
 # Routing by value makes new tables on every step. The memos are emptied after this many entries of them.
 _ROUTED_LIMIT = 1 << 20
 _TOKEN_MEAN = "the loss is a mean over targets, and examples have unequal numbers or weights of them"
@@ -77,13 +80,13 @@ class Tracer(TorchDispatchMode):
         for tensor in tensors:
             self._memory(tensor).label = label()
 
-    def anchor(self, tensor: Tensor, dim: int) -> None:
+    def anchor(self, tensor: Tensor, dim: int, sampled: bool = True) -> None:
         """Say that `tensor` has the examples along `dim`."""
         geometry, nbytes = _locate(tensor)
         if not _has_storage(tensor) or (layout := striped(geometry, dim, self.size)) is None:
             return
         memory = self._memory(tensor)
-        known = label(layout, memory.label.coupled)
+        known = label(layout, memory.label.coupled, sampled=sampled)
         if geometry.fills(nbytes):
             memory.label = known
         else:
@@ -105,9 +108,10 @@ class Tracer(TorchDispatchMode):
         found: Value | None = node.metadata.get((self._key, output))  # type: ignore[attr-defined]
         return found
 
-    def confirmed(self, reasons: Iterable[str]) -> list[str]:
-        """Drop the reasons for coupling that this batch's values rule out. May wait for the device."""
-        return sorted(why for why in reasons if why != _TOKEN_MEAN or any(check() for check in self._token_means))
+    def confirmed(self, reasons: Iterable[str], wait: bool) -> list[str]:
+        """Drop the reasons for coupling that this batch's values rule out, which takes a wait for the device."""
+        checks = self._token_means if wait else []
+        return sorted(why for why in reasons if why != _TOKEN_MEAN or any(check() for check in checks))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -116,6 +120,8 @@ class Tracer(TorchDispatchMode):
         tensors: list[Tensor] = []
         unowned: list[tuple[Value, int]] = []
         try:
+            if (position := _LAYERS.get(func)) is not None:
+                self._anchor_latent(args[position], args[position + 1])
             described = self._describe(args, tensors, unowned)
             named = tuple(zip(kwargs, self._describe(kwargs.values(), tensors, unowned), strict=True))
         except Exception as error:
@@ -127,6 +133,15 @@ class Tracer(TorchDispatchMode):
             except Exception as error:
                 self.error = error
         return result
+
+    def _anchor_latent(self, data: Tensor, weight: Tensor) -> None:
+        """Noise with a row for each example, to which a layer is applied, is a generator's batch."""
+        known = self._memory(data).label
+        if known.noise and known.foreign and known.layout == FREE and data.grad_fn is None:
+            rows = data if len(data) == self.size or data._base is None else data._base
+            own = self._memory(weight).label
+            if rows.shape[:1] == (self.size,) and own.layout == FREE and not own.foreign:
+                self.anchor(rows, 0, sampled=False)
 
     def _describe(self, values: Iterable[Any], tensors: list[Tensor], unowned: list[tuple[Value, int]]) -> Any:
         described: list[Any] = []
@@ -143,10 +158,8 @@ class Tracer(TorchDispatchMode):
 
     def _operand(self, tensor: Tensor, tensors: list[Tensor], unowned: list[tuple[Value, int]]) -> Operand:
         known, (geometry, nbytes) = self._memory(tensor).label, _locate(tensor)
-        if known.foreign and (dim := self.anchors_foreign) is not None and known.layout == FREE:
-            if geometry.shape[dim : dim + 1] == (self.size,) and tensor.grad_fn is None:
-                self.anchor(tensor, dim)
-                known = self._memory(tensor).label
+        if self.anchors_foreign is not None and known.foreign and known.layout == FREE:
+            known = self._anchor_foreign(tensor, self.anchors_foreign)
         operand = Operand(len(tensors), known, geometry, nbytes, tensor.requires_grad)
         tensors.append(tensor)
         if not operand.differentiable:
@@ -164,6 +177,11 @@ class Tracer(TorchDispatchMode):
             unowned.append((value, operand.position))
         return operand
 
+    def _anchor_foreign(self, tensor: Tensor, dim: int) -> Label:
+        if tensor.shape[dim : dim + 1] == (self.size,) and tensor.grad_fn is None:
+            self.anchor(tensor, dim)
+        return self._memory(tensor).label
+
     def _record(
         self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], unowned: list[tuple[Value, int]], result: Any
     ) -> None:
@@ -175,12 +193,12 @@ class Tracer(TorchDispatchMode):
                 return
         call = Call(func, args, kwargs, tuple([_locate(r) if isinstance(r, Tensor) else None for r in results]))
         if unowned and torch.is_grad_enabled():
-            number = torch.autograd._get_sequence_nr() - 1
+            number = torch._C._autograd._get_sequence_nr() - 1
             for value, position in unowned:
                 value.readers.append((number, call, position))
         if viewing:
             return
-        if result is (tensors[0] if tensors else self) and result.requires_grad and result._is_view():
+        if tensors and result is tensors[0] and result.requires_grad and result._is_view():
             self.hidden_writes |= _hides_its_backward(func)
         if (labels := infer(call)) is None:
             labels = infer_bound(call, BoundCall(call, tensors, results))
@@ -244,7 +262,7 @@ class Tracer(TorchDispatchMode):
 
         target_shape = target.shape
         self._token_means.append(unequal)
-        return label(loss.layout, loss.coupled | {_TOKEN_MEAN}, loss.lost), *labels[1:]
+        return label(loss.layout, loss.coupled | {_TOKEN_MEAN}, loss.lost, sampled=loss.sampled), *labels[1:]
 
     @classmethod
     def _count_routed(cls, labels: tuple[Label | None, ...]) -> None:

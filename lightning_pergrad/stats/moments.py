@@ -1,17 +1,22 @@
 """The variance and the signal of a set of weighted gradients, from norms alone."""
 
+from typing import Any, TypeVar
+
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_pergrad.factors import Factor
 
+A = TypeVar("A", Tensor, NDArray[Any])
 
-def variance(mean_sq_norm: Tensor, sq_norm_of_mean: Tensor, sum_sq_weights: Tensor | float) -> Tensor:
+
+def variance(mean_sq_norm: A, sq_norm_of_mean: A, sum_sq_weights: float) -> A:
     """Trace of the unbiased sample covariance: `(Σ wᵢ‖gᵢ‖² − ‖ḡ‖²) / (1 − Σ wᵢ²)`, for weights that sum to 1."""
     return (mean_sq_norm - sq_norm_of_mean) / (1 - sum_sq_weights)
 
 
-def signal(sq_norm_of_mean: Tensor, variance: Tensor, sum_sq_weights: Tensor | float) -> Tensor:
+def signal(sq_norm_of_mean: A, variance: A, sum_sq_weights: float) -> A:
     """Unbiased estimate of the true gradient's squared norm: `‖ḡ‖² − tr Σ · Σ wᵢ²` (McCandlish et al. 2018)."""
     return sq_norm_of_mean - variance * sum_sq_weights
 

@@ -63,13 +63,7 @@ class NoiseScale(Metric):
         While the signal cannot be told from zero, the scale is NaN and the upper end is infinite: only the lower
         bound holds. All three are NaN until two steps are in.
         """
-        weight, *totals, squares = self.sums
-        v, s, vv, ss, vs = (total / weight for total in totals)
-        freedom = weight.square() / squares - 1
-        covariance = torch.stack([(vv - v * v).clamp(min=0), (ss - s * s).clamp(min=0), vs - v * s]) / freedom
-        chosen = _longest_steady(torch.stack([v, s]), covariance[:2].sqrt())
-        v, s, freedom, c_vv, c_ss, c_vs = (x.gather(0, chosen)[0] for x in (v, s, freedom, *covariance))
-
+        v, s, freedom, c_vv, c_ss, c_vs = self._means()
         # The interval holds each ratio r with (v − rs)² ≤ t² Var(v − rs), which is ar² − 2br + c ≤ 0.
         t2 = _student(freedom).square()
         a, b, c = s * s - t2 * c_ss, v * s - t2 * c_vs, v * v - t2 * c_vv
@@ -79,6 +73,22 @@ class NoiseScale(Metric):
         results = torch.where(resolved, v / s, torch.nan), lower, torch.where(resolved, (b + root) / a, torch.inf)
         scale, lower, upper = (torch.where(freedom > 0.5, x, torch.nan).squeeze(0) for x in results)
         return scale, lower, upper
+
+    def _means(self) -> Tensor:
+        """The mean variance and signal, their degrees of freedom, and the three entries of their covariance."""
+        weight, *totals, squares = self.sums
+        v, s, vv, ss, vs = (total / weight for total in totals)
+        freedom = weight.square() / squares - 1
+        covariance = torch.stack([(vv - v * v).clamp(min=0), (ss - s * s).clamp(min=0), vs - v * s]) / freedom
+        chosen = _longest_steady(torch.stack([v, s]), covariance[:2].sqrt())
+        return torch.stack([v, s, freedom, *covariance]).gather(1, chosen.expand(6, 1, -1))[:, 0]
+
+
+def margins(metric: NoiseScale) -> Tensor:
+    """The mean variance, its 95% margin, the mean signal and its margin. Unlike a ratio, these add up over layers."""
+    v, s, freedom, c_vv, c_ss, _ = metric._means()
+    t = torch.where(freedom > 0.5, _student(freedom), torch.nan)
+    return torch.stack([v, t * c_vv.sqrt(), s, t * c_ss.sqrt()])
 
 
 def _longest_steady(means: Tensor, errors: Tensor) -> Tensor:

@@ -1,0 +1,173 @@
+"""`Monitor`: the callback's tracking and logging, for Fabric and plain loops."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_pergrad.engine.options import Reduction, check_count
+from lightning_pergrad.monitor import models
+from lightning_pergrad.monitor.bookkeeper import WRITE
+from lightning_pergrad.monitor.guard import Guard
+from lightning_pergrad.monitor.measurement import Measurement
+from lightning_pergrad.monitor.ranks import Ranks
+from lightning_pergrad.monitor.run import Run
+from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings
+from lightning_pergrad.reporting.files import Folder
+from lightning_pergrad.reporting.reporter import Outputs
+from lightning_pergrad.tracking.memory import Memory
+
+
+class Monitor:
+    """Measures every step of a training loop, and writes what `PerGradCallback` would.
+
+    ```python
+    with Monitor(model, "logs") as monitor:
+        for x, y in loader:
+            with monitor.capture((x, y)):
+                monitor.watch(loss_fn(model(x), y)).backward()
+            optimizer.step()
+            monitor.step()
+            optimizer.zero_grad()
+    ```
+
+    Args:
+        model: The model as it is trained, with its DDP or Fabric wrapper. With two optimizers, give each network
+            a monitor of its own.
+        log_dir: Where TensorBoard's events and the `pergrad` folder go. `None` writes nothing.
+        log_every_n_steps: How often results are brought to the host and written.
+        distributed: Whether all processes of the default group train this model together, and each has a monitor.
+
+    The other arguments are those of `PerGradCallback`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        log_dir: str | os.PathLike[str] | None = None,
+        *,
+        log_every_n_steps: int = 50,
+        distributed: bool = True,
+        every_n_steps: int | None = None,
+        reduction: Reduction = "mean",
+        batch_dim: int = 0,
+        batch_size: BatchSize = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        sample_id: SampleIdSource = None,
+        preview: Preview = None,
+        on_outlier: OnOutlier = None,
+        save_batches: int = 0,
+        fallback: bool = True,
+        strict: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
+        if log_dir is not None and "://" in os.fspath(log_dir):
+            raise ValueError(f"log_dir must be a local folder, not {log_dir}.")
+        check_count("log_every_n_steps", log_every_n_steps, 1)
+        measured = every_n_steps, reduction, batch_dim, batch_size, include, exclude
+        settings = Settings(*measured, sample_id, preview, on_outlier, save_batches, fallback, strict)
+        self._log_dir, self._log_every, self._step, self._closed = log_dir, log_every_n_steps, 0, False
+        folder = None if log_dir is None else Folder(Path(log_dir))
+        ranks = Ranks(alone=not distributed)
+        outputs = Outputs(self._log, folder and (lambda: self._writer), folder, print)
+        self._run = Run(model, settings, Memory(), outputs, ranks, Guard(strict), continuous=False)
+        self._every = models.cadence(model, every_n_steps, log_every_n_steps, self._run.say)
+        if (obstacle := models.obstacle(model)) is not None:
+            self._every = 0
+            self._run.guard.decline(obstacle)
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(alone=kind is not None)
+
+    @property
+    def last(self) -> Measurement | None:
+        """The latest step that was measured."""
+        return self._run.last
+
+    def noise_scales(self) -> dict[str, tuple[float, float, float]]:
+        """The running noise scale and the ends of its 95% interval, for the model as `""` and for each layer."""
+        self._run.books.digest()
+        return self._run.books.memory.noise_scales(0)
+
+    @contextlib.contextmanager
+    def capture(self, batch: Any) -> Iterator[None]:
+        """Run one batch's forward and backward passes inside this block. Several blocks accumulate."""
+        if self._closed:
+            raise RuntimeError("This monitor is closed. Make another, and give it the state_dict of this one.")
+        if self._due(self._every):
+            self._run.begin(batch)
+        try:
+            yield
+        except BaseException:
+            self._run.abandon()
+            raise
+        micro = self._run.current
+        self._run.end()
+        if micro is not None and micro.loss is None and micro.recorder.ledger.holds_any():
+            self._run.guard.warn("a backward pass ran without monitor.watch(loss), and was not measured.")
+
+    def watch(self, loss: Tensor) -> Tensor:
+        """Name the batch's loss, and return it. Dividing or scaling it after this call is undone in the results."""
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"loss must be a tensor, not {type(loss).__name__}.")
+        if self._run.current is None and self._due(self._every) and not self._run.failed:
+            raise RuntimeError("Call watch inside the `with monitor.capture(batch)` block.")
+        self._run.watch(loss)
+        return loss
+
+    def step(self) -> None:
+        """Call once for each optimizer step, just before or after it, on every rank."""
+        run, logs = self._run, self._due(self._log_every)
+        if self._due(self._every):
+            run.end()
+            run.collect(None, 0)
+            run.commit(self._step, logs)
+        self._step += 1
+        if self._every and (logs or run.books.overdue):
+            run.books.report()
+
+    def close(self) -> None:
+        """Write what is left. Call it on every rank."""
+        self._close(alone=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The running statistics, for a checkpoint. Rank 0's include the sample table."""
+        self._run.books.digest()
+        return self._run.books.memory.state() | {"step": self._step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from `state_dict`."""
+        self._run.books.memory, self._step = Memory.restore(state), state.get("step", 0)
+
+    def _due(self, every: int) -> bool:
+        return every > 0 and (self._step + 1) % every == 0
+
+    @functools.cached_property
+    def _writer(self) -> Any:
+        from torch.utils.tensorboard.writer import SummaryWriter  # Slow to import, and needed on rank 0 alone.
+
+        return SummaryWriter(os.fspath(self._log_dir or ""))
+
+    def _log(self, scalars: dict[str, float], step: int) -> None:
+        for tag, value in scalars.items() if self._log_dir is not None else ():
+            self._writer.add_scalar(tag, value, step)
+
+    def _close(self, alone: bool) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            self._run.close(alone)
+        finally:
+            if "_writer" in vars(self):
+                with self._run.guard(WRITE):
+                    self._writer.close()

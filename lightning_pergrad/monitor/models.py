@@ -1,0 +1,62 @@
+"""What has been done to a model: wrapping, sharding and compiling."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_pergrad.engine.parameters import is_sharded
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The user's own module, from inside the wrappers of Fabric, DDP and `torch.compile`."""
+    for name in ("module",) if isinstance(model, DistributedDataParallel) else ("_forward_module", "_orig_mod"):
+        if (inner := model._modules.get(name)) is not None:
+            return unwrapped(inner)
+    return model
+
+
+def alters_gradients(model: nn.Module) -> bool:
+    """Whether DDP reduces through a communication hook, after which `.grad` need not be the mean over ranks."""
+    return any(isinstance(layer, DistributedDataParallel) and layer._comm_hooks for layer in model.modules())
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether the model, or a module or method in it, went through `torch.compile`."""
+
+    def compiled(value: Any) -> bool:
+        marks = vars(value) if inspect.isfunction(value) else {}
+        return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+    members = (value for layer in model.modules() for holder in (layer, type(layer)) for value in vars(holder).values())
+    return any("_orig_mod" in layer._modules for layer in model.modules()) or any(map(compiled, members))
+
+
+def cadence(model: nn.Module, asked: int | None, logging: int, say: Callable[[str], None]) -> int:
+    """How many steps apart measurements are. A measured step runs eagerly, so a compiled model gets fewer."""
+    if not is_compiled(model):
+        return asked or 1
+    every = asked or max(1, logging)
+    which = f"every {every} steps" if every > 1 else "on every step"
+    advice = "" if asked else " Only logging steps are measured by default; every_n_steps changes that."
+    say(f"pergrad: the model is compiled, and runs eagerly when it is measured, {which}.{advice}")
+    return every
+
+
+def obstacle(model: nn.Module) -> str | None:
+    """The kind of parallelism that keeps this model from being measured, if any."""
+    for layer in model.modules():
+        if isinstance(layer, nn.DataParallel) and len(layer.device_ids) > 1:
+            return "DataParallel"
+        if any(kind.__name__ == "FullyShardedDataParallel" for kind in type(layer).__mro__):
+            return "FullyShardedDataParallel (FSDP2's fully_shard is supported)"
+    shards = [layer for layer in model.modules() if hasattr(layer, "_get_fsdp_state")]
+    managed = {id(tensor) for layer in shards for tensor in layer.parameters()}
+    for tensor in filter(is_sharded, model.parameters()):
+        # Under FSDP alone a tensor is split along one dimension of its mesh, and at most replicated along another.
+        splits = sum(not placement.is_replicate() for placement in tensor.placements)  # type: ignore[attr-defined]
+        if id(tensor) not in managed or splits > 1:
+            return "tensor parallelism"
+    return None

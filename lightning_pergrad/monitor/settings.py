@@ -1,0 +1,66 @@
+"""The arguments that `Monitor` and `PerGradCallback` share."""
+
+import fnmatch
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lightning_pergrad.engine.options import Reduction, check_count, check_reduction
+from lightning_pergrad.tracking.outliers import Outlier
+
+Patterns = str | Sequence[str] | None
+BatchSize = int | Callable[[Any], int] | None
+SampleIdSource = str | int | Callable[[Any], Any] | None
+Preview = Callable[[Any], Tensor | str] | None
+OnOutlier = Callable[[Outlier], None] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `PerGradCallback`."""
+
+    every_n_steps: int | None
+    reduction: Reduction
+    batch_dim: int
+    batch_size: BatchSize
+    include: Patterns
+    exclude: Patterns
+    sample_id: SampleIdSource
+    preview: Preview
+    on_outlier: OnOutlier
+    save_batches: int
+    fallback: bool
+    strict: bool
+
+    def __post_init__(self) -> None:
+        if self.every_n_steps is not None:
+            check_count("every_n_steps", self.every_n_steps, 1)
+        check_reduction(self.reduction)
+        check_count("batch_dim", self.batch_dim, 0)
+        check_count("save_batches", self.save_batches, 0)
+        if not (self.batch_size is None or callable(self.batch_size)):
+            check_count("batch_size", self.batch_size, 1)
+        for name in ("include", "exclude"):
+            value = getattr(self, name)
+            if not (value is None or (isinstance(value, Sequence) and all(isinstance(x, str) for x in value))):
+                raise TypeError(f"{name} must be a pattern such as 'encoder.*', or a list of them, not {value!r}.")
+        if not (self.sample_id is None or type(self.sample_id) in (str, int) or callable(self.sample_id)):
+            raise TypeError(f"sample_id must be a key of the batch or a function of it, not {self.sample_id!r}.")
+        for name in ("preview", "on_outlier"):
+            if not ((value := getattr(self, name)) is None or callable(value)):
+                raise TypeError(f"{name} must be a function, not {value!r}.")
+        for name in ("fallback", "strict"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+    def selects(self, name: str) -> bool:
+        """Whether the parameter of this name is to be measured."""
+        return (self.include is None or _matches(name, self.include)) and not _matches(name, self.exclude or ())
+
+
+def _matches(name: str, patterns: str | Sequence[str]) -> bool:
+    """A pattern names parameters, or the modules that hold them."""
+    listed = [patterns] if isinstance(patterns, str) else patterns
+    return any(fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*") for pattern in listed)

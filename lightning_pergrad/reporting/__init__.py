@@ -1,0 +1,1 @@
+"""From what was tracked to scalars, TensorBoard summaries and files."""

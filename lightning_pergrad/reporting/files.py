@@ -1,0 +1,100 @@
+"""Writing a run's `pergrad` folder."""
+
+import csv
+import json
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_pergrad.reporting import formats
+from lightning_pergrad.reporting.interval import Interval
+from lightning_pergrad.tracking.outliers import Outlier
+from lightning_pergrad.tracking.reading import Array, SampleId
+from lightning_pergrad.tracking.samples import Ranking
+
+#: Layers are written no closer than this share of the step apart, which bounds the history of any run.
+_LAYER_SPACING = 1 / 400
+
+
+class Folder:
+    """Creates nothing until there is something to write."""
+
+    def __init__(self, log_dir: Path) -> None:
+        self.path = log_dir / formats.FOLDER
+        #: Turns ids into indices of the dataset under a `Subset`.
+        self.base_indices: Callable[[Array], Array] | None = None
+        self._history: Path | None = None
+        self._layers: dict[int, tuple[tuple[str, ...], int]] = {}
+
+    def append(self, intervals: Sequence[Interval], outliers: Sequence[Outlier], first_step: int) -> None:
+        """Add to this fit's history. Readers drop what earlier fits wrote from `first_step` on."""
+        lines: list[dict[str, Any]] = []
+        if self._history is None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lines.append({"version": formats.VERSION, "first_step": first_step})
+        if outliers:
+            flags = [[o.step, o.optimizer, o.position, o.sample_id, float(f"{o.norm:.6g}")] for o in outliers]
+            lines.append({"flags": flags})
+        layers = dict(self._layers)
+        for interval in intervals:
+            line, latest = interval.line(), interval.latest
+            names, written = layers.get(latest.optimizer, ((), 0))
+            if names != latest.layers:
+                line["layer_names"] = latest.layers
+            if names != latest.layers or latest.step - written >= latest.step * _LAYER_SPACING:
+                line["layers"] = formats.pack(interval.layers)
+                layers[latest.optimizer] = latest.layers, latest.step
+            lines.append(line)
+        path = self._history or self._next_history()
+        with path.open("a", encoding="utf-8") as file:
+            # Beginning with a line break ends whatever a failed write left.
+            file.write("".join(f"\n{json.dumps(line, separators=(',', ':'))}" for line in lines))
+        self._history, self._layers = path, layers
+
+    def _next_history(self) -> Path:
+        """Names sort in the order of the fits, whatever the clock says."""
+        count = len(list(self.path.glob(formats.HISTORY)))
+        return self.path / formats.HISTORY.replace("*", f"{count:04}-{time.time_ns() // 1000}")
+
+    def write_details(self, details: dict[str, Any]) -> None:
+        with formats.atomically(self.path / formats.DETAILS) as file:
+            file.write(json.dumps({"version": formats.VERSION, **details}, separators=(",", ":")))
+
+    def write_samples(self, ranking: Ranking, name: str = formats.SAMPLES) -> None:
+        columns = self.columns(ranking) | {"format": [formats.VERSION] * len(ranking.ids)}
+        columns["sample"] = map(formats.to_cell, ranking.ids)
+        with formats.atomically(self.path / name) as file:
+            writer = csv.writer(file)
+            writer.writerow(columns)
+            writer.writerows(zip(*columns.values(), strict=True))
+
+    def columns(self, ranking: Ranking) -> dict[str, Iterable[Any]]:
+        """The sample table, column by column."""
+
+        def rounded(values: Array) -> Iterable[float]:
+            return (float(f"{value:.6g}") for value in values.tolist())
+
+        columns: dict[str, Iterable[Any]] = {
+            "sample": ranking.ids,
+            "score": rounded(ranking.scores),
+            "cause": ranking.causes,
+            "relative_loss": rounded(ranking.errors),
+            "input_oddness": rounded(ranking.oddness),
+            "mean_norm": rounded(ranking.norms),
+            "visits": ranking.visits.tolist(),
+            "flags": ranking.flags.tolist(),
+        }
+        if self.base_indices is not None and all(isinstance(key, int) for key in ranking.ids):
+            columns["base_index"] = self.base_indices(np.array(ranking.ids, int)).tolist()
+        return columns
+
+    def save_batch(self, number: int, step: int, batch: Any, rows: list[int], ids: list[SampleId | None]) -> Path:
+        """Store a batch for replay, with the rows and samples of its outliers."""
+        path = self.path / "batches" / f"{number:03}-step-{step}.pt"
+        with formats.atomically(path, "wb") as file:
+            torch.save({"version": formats.VERSION, "step": step, "batch": batch, "rows": rows, "sample_ids": ids}, file)
+        return path

@@ -1,0 +1,86 @@
+"""Writing out a run's memory, on rank 0."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lightning_pergrad.reporting import events
+from lightning_pergrad.reporting.files import Folder
+from lightning_pergrad.reporting.interval import Interval
+from lightning_pergrad.tracking.memory import Memory
+from lightning_pergrad.tracking.outliers import Outlier
+from lightning_pergrad.tracking.reading import Reading
+
+#: The number of samples in the table while training runs, once it has ended, and in the dashboard.
+_RUNNING, _FINAL, _SHOWN = 10_000, 1_000_000, 1000
+#: Files that are rewritten whole wait this many times as long as they took, and at least this many seconds.
+_REST, _PAUSE = 200, 2.0
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Where a run's results go."""
+
+    #: Takes scalars and their step.
+    log: Callable[[dict[str, float], int], None]
+    #: Gives a `SummaryWriter`, if there is one.
+    writer: Callable[[], Any] | None
+    folder: Folder | None
+    say: Callable[[str], None]
+    #: With more than one, each has tags of its own.
+    optimizers: int = 1
+
+    def prefix(self, optimizer: int) -> str:
+        return f"pergrad/opt{optimizer}/" if self.optimizers > 1 else "pergrad/"
+
+
+class Reporter:
+    """Each method may fail, as on a full disk, without keeping the others from working."""
+
+    def __init__(self, outputs: Outputs) -> None:
+        self.outputs = outputs
+        self._laid_out = False
+        self._next_rewrite = 0.0
+        self._latest: dict[int, Reading] = {}
+
+    def write_events(self, intervals: Sequence[Interval], outliers: list[Outlier]) -> None:
+        """`outliers` are those worth showing, most extreme first."""
+        outputs = self.outputs
+        for interval in intervals:
+            outputs.log(interval.scalars(), interval.latest.step)
+        if outputs.writer is None:
+            return
+        writer = outputs.writer()
+        if not self._laid_out:
+            self._laid_out = True
+            events.write_layout(writer, map(outputs.prefix, range(outputs.optimizers)))
+        for interval in intervals:
+            own = [outlier for outlier in outliers if outlier.optimizer == interval.latest.optimizer]
+            events.write_histogram(writer, interval)
+            events.write_outliers(writer, interval.prefix, own, interval.latest.step)
+
+    def write_history(self, intervals: Sequence[Interval], carried: list[Outlier], first_step: int) -> None:
+        self._latest |= {interval.latest.optimizer: interval.latest for interval in intervals}
+        if self.outputs.folder is not None and self.outputs.writer is not None:
+            flagged = [outlier for interval in intervals for outlier in interval.outliers]
+            self.outputs.folder.append(intervals, carried + flagged, first_step)
+
+    def rewrite(self, memory: Memory, final: bool) -> None:
+        """Replace the sample table and the details, if they are due."""
+        folder, started = self.outputs.folder, time.monotonic()
+        if folder is None or not self._latest or not (final or started >= self._next_rewrite):
+            return
+        try:
+            ranking = memory.samples.rank(_FINAL if final else _RUNNING)
+            if ranking.ids:
+                folder.write_samples(ranking)
+            if self.outputs.writer is not None:
+                columns = {name: list(column) for name, column in folder.columns(ranking.top(_SHOWN)).items()}
+                status = [
+                    {"optimizer": index, "no_variance": reading.no_variance, **asdict(reading.coverage)}
+                    for index, reading in self._latest.items()
+                ]
+                folder.write_details({"status": status, "suspects": columns, **memory.dossiers.stored()})
+        finally:
+            self._next_rewrite = started + max(_PAUSE, _REST * (time.monotonic() - started))

@@ -1,0 +1,72 @@
+"""Everything that a run remembers, and its form in a checkpoint."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_pergrad.tracking.dossiers import Dossiers
+from lightning_pergrad.tracking.gradients import Tracker
+from lightning_pergrad.tracking.outliers import Outlier
+from lightning_pergrad.tracking.reading import Reading
+from lightning_pergrad.tracking.samples import SampleTable
+
+VERSION = 1
+
+
+@dataclass
+class Memory:
+    """Every rank keeps the same trackers. The rest is rank 0's alone."""
+
+    trackers: dict[int, Tracker] = field(default_factory=dict)
+    samples: SampleTable = field(default_factory=SampleTable)
+    dossiers: Dossiers = field(default_factory=Dossiers)
+    #: The steps that have not been reported yet, with their outliers.
+    backlog: list[tuple[Reading, list[Outlier]]] = field(default_factory=list)
+    #: The outliers that were in the backlog when the checkpoint was saved.
+    carried: list[Outlier] = field(default_factory=list)
+    saved_batches: int = 0
+
+    def add(self, reading: Reading, scores_samples: bool) -> None:
+        """Take in one step."""
+        if reading.optimizer not in self.trackers:
+            self.trackers[reading.optimizer] = Tracker(reading.layers)
+        outliers, errors = self.trackers[reading.optimizer].add(reading)
+        self.backlog.append((reading, outliers))
+        if scores_samples and reading.coverage.measured:
+            self.samples.add(reading, errors, [outlier.position for outlier in outliers])
+
+    def noise_scales(self, optimizer: int) -> dict[str, tuple[float, float, float]]:
+        """The noise scale and the ends of its interval, for the model as `""` and for each layer that was measured."""
+        if (tracker := self.trackers.get(optimizer)) is None:
+            return {}
+        rows = zip(*(column.reshape(-1).tolist() for column in tracker.noise.estimate()), strict=True)
+        named = zip(("", *tracker.layers), (1, *tracker.usual), rows, strict=True)
+        return {name: row for name, usual, row in named if usual > 0}
+
+    def state(self) -> dict[str, Any]:
+        """Tensors and plain values only, so that it loads with `weights_only=True`."""
+        unreported = [*self.carried, *(outlier for _, outliers in self.backlog for outlier in outliers)]
+        return {
+            "version": VERSION,
+            "trackers": {index: tracker.state() for index, tracker in self.trackers.items()},
+            "samples": self.samples.state(),
+            "dossiers": json.dumps(self.dossiers.stored()),
+            "outliers": [[o.step, o.optimizer, o.position, o.sample_id, o.norm, o.threshold] for o in unreported],
+            "saved_batches": self.saved_batches,
+        }
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "Memory":
+        if state.get("version") != VERSION:
+            raise ValueError(
+                f"The saved statistics have format {state.get('version')!r}, and this release reads format {VERSION}. "
+                "Upgrade lightning-pergrad to continue them."
+            )
+        return cls(
+            {index: Tracker.restore(tracker) for index, tracker in state["trackers"].items()},
+            SampleTable.restore(state["samples"]),
+            Dossiers.restore(json.loads(state["dossiers"])),
+            [],
+            [Outlier(*fields) for fields in state["outliers"]],
+            state["saved_batches"],
+        )
