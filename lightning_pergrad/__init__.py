@@ -4,21 +4,50 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_pergrad.engine.jacobian import jacobian
     from lightning_pergrad.engine.step import Step, capture
+    from lightning_pergrad.engine.verify import verify
     from lightning_pergrad.factors import Outer, Scattered
+    from lightning_pergrad.integration.callback import PerGradCallback
+    from lightning_pergrad.monitor.loop import Monitor
+    from lightning_pergrad.monitor.measurement import Measurement
     from lightning_pergrad.rules import Decline, Use, register_rule
+    from lightning_pergrad.tracking.noise_scale import NoiseScale
+    from lightning_pergrad.tracking.outliers import Outlier
 
-__all__ = ["Decline", "Outer", "Scattered", "Step", "Use", "capture", "register_rule"]
+__all__ = [
+    "Decline",
+    "Measurement",
+    "Monitor",
+    "NoiseScale",
+    "Outer",
+    "Outlier",
+    "PerGradCallback",
+    "Scattered",
+    "Step",
+    "Use",
+    "capture",
+    "jacobian",
+    "register_rule",
+    "verify",
+]
 
 # Names load on first use, so that a plain loop never imports Lightning, and TensorBoard never imports torch.
 _HOMES = {
     "Decline": "rules",
+    "Measurement": "monitor.measurement",
+    "Monitor": "monitor.loop",
+    "NoiseScale": "tracking.noise_scale",
     "Outer": "factors",
+    "Outlier": "tracking.outliers",
+    "PerGradCallback": "integration.callback",
     "Scattered": "factors",
     "Step": "engine.step",
     "Use": "rules",
     "capture": "engine.step",
+    "jacobian": "engine.jacobian",
     "register_rule": "rules",
+    "verify": "engine.verify",
 }
 
 

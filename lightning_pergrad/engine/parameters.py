@@ -1,8 +1,9 @@
 """The tensors being measured, by name, and a hook on each that sees its real gradient arrive."""
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,20 @@ def named_tensors(model: Model) -> dict[str, Tensor]:
             raise ValueError(f"model[{name!r}] is computed from other tensors. Pass the ones that get a .grad.")
     first_names = {id(tensor): name for name, tensor in reversed(list(model.items()))}
     return {name: tensor for name, tensor in model.items() if first_names[id(tensor)] == name}
+
+
+@contextlib.contextmanager
+def gradients_aside(tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Within this block gradients are on and every `.grad` starts empty. Afterwards each is as it was."""
+    before = [(tensor, tensor.grad) for tensor in tensors.values()]
+    try:
+        for tensor, _ in before:
+            tensor.grad = None
+        with torch.enable_grad():
+            yield
+    finally:
+        for tensor, grad in before:
+            tensor.grad = grad
 
 
 def plain_name(name: str) -> str:

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from lightning_pergrad.engine.backward import BackwardPass, Context, Grads, measuring
 from lightning_pergrad.engine.fit import Fit
@@ -20,7 +19,7 @@ from lightning_pergrad.engine.plan import Root
 from lightning_pergrad.engine.saved import Unmeasurable
 from lightning_pergrad.factors import Dense
 from lightning_pergrad.ownership.batch import tensors_in
-from lightning_pergrad.ownership.tracer import Tracer
+from lightning_pergrad.ownership.tracer import Tracer, eagerly
 
 _OUTSIDE = "the loss that was backpropagated uses it outside the loss that was watched"
 
@@ -85,8 +84,7 @@ class Recorder:
 
     def _start_tracing(self) -> None:
         tracer, dim = self.tracer, self.options.batch_dim
-        if "torch._dynamo" in sys.modules:
-            self._cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+        self._cleanup.enter_context(eagerly())
         if isinstance(self.model, nn.Module):
             tracer.declare(buffer for buffer in self.model.buffers() if not nn.parameter.is_lazy(buffer))
             if self.batch is None or any(map(is_sharded, self.parameters.tensors.values())):
@@ -111,16 +109,11 @@ class Recorder:
         self.batch, self.on_pass = None, None
 
     def pause(self) -> None:
-        """Take the tracer off this thread's stack of modes, wherever it is in it."""
-        modes = _get_current_dispatch_mode_stack()
-        if self.tracer in modes:
-            above = [_pop_mode() for _ in modes[modes.index(self.tracer) :]]
-            for mode in reversed(above[:-1]):
-                _push_mode(mode)
+        self.tracer.stop()
 
     def resume(self) -> None:
-        if self.is_open and self.options.size > 1 and self.tracer not in _get_current_dispatch_mode_stack():
-            _push_mode(self.tracer)
+        if self.is_open and self.options.size > 1:
+            self.tracer.start()
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:

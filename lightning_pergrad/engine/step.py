@@ -20,7 +20,7 @@ class Step(Results):
     ) -> None:
         tensors = named_tensors(model)
         if options.grads:
-            _refuse_too_large(tensors, options)
+            refuse_too_large(tensors, options.size, options.max_bytes)
         self._on_layer, self._entered = on_layer, False
         self._recorder = Recorder(model, tensors, batch, options, self._report_layer if on_layer else None)
 
@@ -77,13 +77,14 @@ class Step(Results):
             self._on_layer(layer, LayerResults(Snapshot(entries, uncovered, whole.scale, whole.options)))
 
 
-def _refuse_too_large(tensors: dict[str, Tensor], options: Options) -> None:
+def refuse_too_large(tensors: dict[str, Tensor], count: int, max_bytes: int) -> None:
+    """Raise if `count` full gradients would not fit."""
     trained = [tensor for tensor in tensors.values() if tensor.requires_grad and not nn.parameter.is_lazy(tensor)]
-    needed = options.size * sum(tensor.numel() * max(4, tensor.element_size()) for tensor in trained)
-    if needed > options.max_bytes:
+    needed = count * sum(tensor.numel() * max(4, tensor.element_size()) for tensor in trained)
+    if needed > max_bytes:
         raise MemoryError(
-            f"Full gradients for {options.size} examples would take {in_bytes(needed)}, over the limit of "
-            f"{in_bytes(options.max_bytes)}. Use a smaller batch or fewer parameters, or raise max_bytes."
+            f"{count} full gradients would take {in_bytes(needed)}, over the limit of "
+            f"{in_bytes(max_bytes)}. Use a smaller batch or fewer parameters, or raise max_bytes."
         )
 
 

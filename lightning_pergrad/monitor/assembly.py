@@ -58,7 +58,9 @@ class Assembler:
         self.ranks, self.guard, self.candidates, self.no_variance = ranks, guard, candidates, no_variance
         self.serial = 0
 
-    def assemble(self, share: Share, headers: list[Header], roster: Roster, step: int, index: int, failed: bool) -> Measurement | None:
+    def assemble(
+        self, share: Share, headers: list[Header], roster: Roster, step: int, index: int, failed: bool
+    ) -> Measurement | None:
         """The measurement of optimizer `index`, or `None` if no rank has any examples."""
         sizes = [header.size for header in headers]
         if not any(sizes):

@@ -20,6 +20,7 @@ from lightning_pergrad.tracking.dossiers import KEPT
 from lightning_pergrad.tracking.memory import Memory
 from lightning_pergrad.tracking.outliers import Outlier, extremity
 from lightning_pergrad.tracking.reading import SampleId
+from lightning_pergrad.tracking.samples import SampleTable
 
 TRACK, WRITE = "keep its statistics", "write its logs"
 #: However rarely the Trainer logs, a report is due once this many bytes or steps wait for one.
@@ -137,6 +138,16 @@ class Bookkeeper:
             if reading.coverage.measured and not reading.overflow and not np.isfinite(reading.norms).all():
                 culprits = [o for o in outliers if o.step == reading.step and not np.isfinite(o.norm)]
                 self.guard.warn(messages.not_finite(reading.step, culprits), "not finite")
+
+    def restart_samples(self, step: int) -> None:
+        """From `step` on, ids stand for other samples."""
+        self.digest()
+        try:
+            self._reporter.archive(self.memory, step)
+        finally:
+            self.memory.samples, self.memory.dossiers.samples, self._suspects = SampleTable(), {}, []
+        if self.ranks.rank == 0:
+            self.guard.warn("the dataset has changed, so its sample table is set aside and a new one begins.")
 
     def save_batches(self, share: Share, start: int) -> None:
         """Store the latest measurement's micro-batches that have outliers. This rank's examples begin at `start`."""

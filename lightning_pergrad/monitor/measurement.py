@@ -105,7 +105,9 @@ class Measurement:
     @functools.cached_property
     def _reading(self) -> Reading:
         examples, layers = (np.asarray(x.numpy(force=True), float) for x in (self._examples, self._layers))
-        ids = self._ids.numpy(force=True) if isinstance(self._ids, Tensor) else self._ids and np.array(self._ids, object)
+        ids = (
+            self._ids.numpy(force=True) if isinstance(self._ids, Tensor) else self._ids and np.array(self._ids, object)
+        )
         with np.errstate(all="ignore"):
             return _read(self._facts, examples, layers, ids if isinstance(ids, np.ndarray) else None)
 

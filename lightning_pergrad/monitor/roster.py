@@ -17,7 +17,7 @@ class Roster:
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self._all = named_tensors(model)
         self.tensors = {name: tensor for name, tensor in self._all.items() if settings.selects(name)}
-        if not self.tensors:
+        if self._all and not self.tensors:
             some = ", ".join(list(self._all)[:3])
             raise ValueError(f"include and exclude leave no parameter to measure. Names look like: {some}")
         self.layers = tuple(dict.fromkeys(map(layer_of, self.tensors)))
@@ -33,7 +33,9 @@ class Roster:
 
     def trained_by(self, optimizers: Iterable[torch.optim.Optimizer]) -> list[str]:
         """The names of the selected parameters that these optimizers update."""
-        held = {id(tensor) for optimizer in optimizers for group in optimizer.param_groups for tensor in group["params"]}
+        held = {
+            id(tensor) for optimizer in optimizers for group in optimizer.param_groups for tensor in group["params"]
+        }
         return [name for key, name in self._names.items() if key in held]
 
     def by_layer(self, names: Sequence[str], values: Tensor) -> Tensor:

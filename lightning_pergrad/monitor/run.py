@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lightning_pergrad.engine.backward import measuring
 from lightning_pergrad.engine.ledger import AGAIN, WRONG_SUM
 from lightning_pergrad.engine.options import Options
+from lightning_pergrad.engine.parameters import named_tensors
 from lightning_pergrad.engine.recorder import Recorder
 from lightning_pergrad.engine.results import stacked
 from lightning_pergrad.monitor import models, tables
@@ -59,6 +60,8 @@ class Run:
         self.model, self.settings, self.outputs = models.unwrapped(model), settings, outputs
         self.ranks, self.guard = ranks, guard
         self.roster = Roster(self.model, settings)
+        for pattern in settings.unmatched(named_tensors(self.model)):
+            guard.warn(f"the pattern {pattern!r} matches no parameter.")
         self.books = Bookkeeper(settings, memory, outputs, ranks, guard)
         self.by_optimizer: dict[int, Measurement] = {}
         self.last: Measurement | None = None
@@ -95,7 +98,8 @@ class Run:
                 fit=True,
             )
             recorder = Recorder(self.model, self._tensors(optimizers), rows or None, options)
-            micro = MicroBatch(recorder, self._reader.ids(batch, size, ids), self._reader.inputs(rows), batch)
+            kept = map_batch(lambda value: value, batch)  # The step may put other tensors in its lists and dicts.
+            micro = MicroBatch(recorder, self._reader.ids(batch, size, ids), self._reader.inputs(rows), kept)
             micro.requested = self._requested(micro)
             if self.books.memory.saved_batches < settings.save_batches:
                 micro.copy = map_batch(lambda value: value.clone() if isinstance(value, Tensor) else value, batch)

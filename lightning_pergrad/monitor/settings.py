@@ -1,7 +1,7 @@
 """The arguments that `Monitor` and `PerGradCallback` share."""
 
 import fnmatch
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,10 +57,18 @@ class Settings:
 
     def selects(self, name: str) -> bool:
         """Whether the parameter of this name is to be measured."""
-        return (self.include is None or _matches(name, self.include)) and not _matches(name, self.exclude or ())
+        return (self.include is None or _matches(name, self.include)) and not _matches(name, self.exclude)
+
+    def unmatched(self, names: Collection[str]) -> list[str]:
+        """The patterns that name nothing."""
+        patterns = (*_listed(self.include), *_listed(self.exclude))
+        return [pattern for pattern in patterns if not any(_matches(name, pattern) for name in names)]
 
 
-def _matches(name: str, patterns: str | Sequence[str]) -> bool:
+def _listed(patterns: Patterns) -> Sequence[str]:
+    return [patterns] if isinstance(patterns, str) else patterns or []
+
+
+def _matches(name: str, patterns: Patterns) -> bool:
     """A pattern names parameters, or the modules that hold them."""
-    listed = [patterns] if isinstance(patterns, str) else patterns
-    return any(fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*") for pattern in listed)
+    return any(fnmatch.fnmatchcase(name, form) for pattern in _listed(patterns) for form in (pattern, f"{pattern}.*"))

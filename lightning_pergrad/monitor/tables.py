@@ -74,7 +74,9 @@ def _by_example(part: Part, sq_shares: Tensor, mass: Tensor | float) -> Tensor:
     if part.loss is not None and any(entry.dtype == torch.float16 for entry in part.entries.values()):
         may_overflow = part.loss.isfinite().all() & (part.unit > 1)
     fit, table = part.fit, sq_shares.new_full((len(ByExample), part.size), torch.nan)
-    for row, values in enumerate((sq_shares, mass, fit.loss, fit.targets, fit.sq_error, level, roughness, may_overflow)):
+    for row, values in enumerate(
+        (sq_shares, mass, fit.loss, fit.targets, fit.sq_error, level, roughness, may_overflow)
+    ):
         if isinstance(values, Tensor):
             table[row].copy_(values, non_blocking=not table.is_cpu)
         elif values is not None:

@@ -1,5 +1,7 @@
 """A dispatch mode that labels every tensor of the forward pass with its owners."""
 
+import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pergrad.ownership.calls import BoundCall, Call, Label, Operand, host_values, label, operator_name
 from lightning_pergrad.ownership.inference import infer, infer_bound, is_view
 from lightning_pergrad.ownership.layout import FREE, POOLED, Geometry, read, striped
-from lightning_pergrad.ownership.owners import Owners, forget, memoized
+from lightning_pergrad.ownership.owners import Owners, forget, memoized, pool
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _LITERALS = (int, str, type(None), torch.dtype)
@@ -25,7 +27,7 @@ _aten = torch.ops.aten
 _LAYERS = {_aten.addmm.default: 1, _aten.mm.default: 0, _aten.linear.default: 0, _aten.convolution.default: 0}
 # Routing by value makes new tables on every step. The memos are emptied after this many entries of them.
 _ROUTED_LIMIT = 1 << 20
-_TOKEN_MEAN = "the loss is a mean over targets, and examples have unequal numbers or weights of them"
+TOKEN_MEAN = "the loss is a mean over targets, and examples have unequal numbers or weights of them"
 
 
 @dataclass
@@ -75,6 +77,18 @@ class Tracer(TorchDispatchMode):
         self._opaque = WeakIdKeyDictionary()
         self._token_means: list[Callable[[], bool]] = []
 
+    def start(self) -> None:
+        """Put the tracer on this thread's stack of modes, unless it is there."""
+        if self not in _get_current_dispatch_mode_stack():
+            _push_mode(self)
+
+    def stop(self) -> None:
+        """Take it off the stack, wherever it is in it."""
+        if self in (modes := _get_current_dispatch_mode_stack()):
+            above = [_pop_mode() for _ in modes[modes.index(self) :]]
+            for mode in reversed(above[:-1]):
+                _push_mode(mode)
+
     def declare(self, tensors: Iterable[Tensor]) -> None:
         """Say that these tensors are the model's own."""
         for tensor in tensors:
@@ -99,6 +113,13 @@ class Tracer(TorchDispatchMode):
         """What is known about the memory of `tensor`."""
         return self._memory(tensor).label
 
+    def rows_of(self, tensor: Tensor, dim: int) -> list[int] | None:
+        """The example that owns each slice of `tensor` along `dim`, if each has exactly one."""
+        ids = read(self.label_of(tensor).layout, _locate(tensor)[0]).ids
+        if dim >= tensor.ndim or (ids := pool(ids, set(range(ids.ndim)) - {dim})).min() < 0:
+            return None
+        return [int(owner) for owner in np.broadcast_to(ids.ravel(), tensor.shape[dim])]
+
     def bind(self, tensor: Tensor) -> None:
         """Record the owners of a tensor on the node that made it."""
         self._operand(tensor, [], [])
@@ -111,7 +132,7 @@ class Tracer(TorchDispatchMode):
     def confirmed(self, reasons: Iterable[str], wait: bool) -> list[str]:
         """Drop the reasons for coupling that this batch's values rule out, which takes a wait for the device."""
         checks = self._token_means if wait else []
-        return sorted(why for why in reasons if why != _TOKEN_MEAN or any(check() for check in checks))
+        return sorted(why for why in reasons if why != TOKEN_MEAN or any(check() for check in checks))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -262,7 +283,7 @@ class Tracer(TorchDispatchMode):
 
         target_shape = target.shape
         self._token_means.append(unequal)
-        return label(loss.layout, loss.coupled | {_TOKEN_MEAN}, loss.lost, sampled=loss.sampled), *labels[1:]
+        return label(loss.layout, loss.coupled | {TOKEN_MEAN}, loss.lost, sampled=loss.sampled), *labels[1:]
 
     @classmethod
     def _count_routed(cls, labels: tuple[Label | None, ...]) -> None:
@@ -270,6 +291,11 @@ class Tracer(TorchDispatchMode):
         if cls._routed > _ROUTED_LIMIT:
             cls._routed = 0
             forget()
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Compiled code hides its operators. If nothing was ever compiled, the compiler's slow import is spared."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def _has_storage(tensor: Tensor) -> bool:

@@ -3,11 +3,10 @@
 import csv
 import json
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from lightning_pergrad.reporting import formats
@@ -25,8 +24,8 @@ class Folder:
 
     def __init__(self, log_dir: Path) -> None:
         self.path = log_dir / formats.FOLDER
-        #: Turns ids into indices of the dataset under a `Subset`.
-        self.base_indices: Callable[[Array], Array] | None = None
+        #: For each id, its index in the dataset under a `Subset`.
+        self.base_indices: Array | None = None
         self._history: Path | None = None
         self._layers: dict[int, tuple[tuple[str, ...], int]] = {}
 
@@ -88,13 +87,15 @@ class Folder:
             "visits": ranking.visits.tolist(),
             "flags": ranking.flags.tolist(),
         }
-        if self.base_indices is not None and all(isinstance(key, int) for key in ranking.ids):
-            columns["base_index"] = self.base_indices(np.array(ranking.ids, int)).tolist()
+        if (base := self.base_indices) is not None:
+            columns["base_index"] = [base.item(i) if isinstance(i, int) and i < len(base) else "" for i in ranking.ids]
         return columns
 
     def save_batch(self, number: int, step: int, batch: Any, rows: list[int], ids: list[SampleId | None]) -> Path:
         """Store a batch for replay, with the rows and samples of its outliers."""
         path = self.path / "batches" / f"{number:03}-step-{step}.pt"
         with formats.atomically(path, "wb") as file:
-            torch.save({"version": formats.VERSION, "step": step, "batch": batch, "rows": rows, "sample_ids": ids}, file)
+            torch.save(
+                {"version": formats.VERSION, "step": step, "batch": batch, "rows": rows, "sample_ids": ids}, file
+            )
         return path

@@ -1,5 +1,6 @@
 """The summary of one optimizer's steps between two logging steps."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,7 @@ class Interval:
             return [np.nan] * (len(formats.QUANTILES) + 1)
         return [float(self.norms[round(share * (len(self.norms) - 1))]) for share in (*formats.QUANTILES, 1)]
 
+    @functools.cached_property
     def scalars(self) -> dict[str, float]:
         """By tag. What is not known at this step is left out."""
         low, _, median, _, high, largest = self.quantiles()

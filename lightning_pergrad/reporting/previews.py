@@ -28,7 +28,11 @@ class Preview:
         """A preview of `example`, with what the user chose to have `shown` or `None` for our choice."""
         tensors = list(tensors_in(example))
         shown = _choose(example, tensors) if shown is None else shown
-        notes = [f"{tensor.item():.4g}" if tensor.is_floating_point() else str(tensor.item()) for tensor in tensors if not tensor.ndim]
+        notes = [
+            f"{tensor.item():.4g}" if tensor.is_floating_point() else str(tensor.item())
+            for tensor in tensors
+            if not tensor.ndim
+        ]
         caption = f"label {', '.join(notes[:3])}" if notes else ""
         if isinstance(shown, str):
             return cls(shown[:_CHARACTERS], caption)

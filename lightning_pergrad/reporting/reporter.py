@@ -48,7 +48,7 @@ class Reporter:
         """`outliers` are those worth showing, most extreme first."""
         outputs = self.outputs
         for interval in intervals:
-            outputs.log(interval.scalars(), interval.latest.step)
+            outputs.log(interval.scalars, interval.latest.step)
         if outputs.writer is None:
             return
         writer = outputs.writer()
@@ -65,6 +65,11 @@ class Reporter:
         if self.outputs.folder is not None and self.outputs.writer is not None:
             flagged = [outlier for interval in intervals for outlier in interval.outliers]
             self.outputs.folder.append(intervals, carried + flagged, first_step)
+
+    def archive(self, memory: Memory, step: int) -> None:
+        """Keep the sample table as it stands under a name of its own."""
+        if self.outputs.folder is not None and (ranking := memory.samples.rank(_FINAL)).ids:
+            self.outputs.folder.write_samples(ranking, f"samples-before-step-{step}.csv")
 
     def rewrite(self, memory: Memory, final: bool) -> None:
         """Replace the sample table and the details, if they are due."""

@@ -137,7 +137,9 @@ class Candidates:
                     first = max(start for start in sources if start <= key)
                     outline, size, order = sources[first]
                     layers, *tensors = (column[row].cpu() for column in block.columns[2:])
-                    yield Candidate(*place, layers.double().numpy(), order, _example(outline, tensors, key - first, size))
+                    yield Candidate(
+                        *place, layers.double().numpy(), order, _example(outline, tensors, key - first, size)
+                    )
 
 
 def _nbytes(blocks: list[_Block]) -> int:

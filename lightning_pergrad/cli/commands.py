@@ -1,0 +1,103 @@
+"""The subcommands that are a LightningCLI."""
+
+import itertools
+import shlex
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from lightning_pergrad.cli import samples
+from lightning_pergrad.cli.verification import verify_module
+from lightning_pergrad.demo import Digits
+from lightning_pergrad.integration.callback import PerGradCallback
+from lightning_pergrad.reporting import formats
+
+_DEMO = [
+    *("--model", "lightning_pergrad.demo.Classifier", "--data", "lightning_pergrad.demo.Digits"),
+    *("--data.wrong_labels", "40", "--seed_everything", "0"),
+    *("--trainer.max_epochs", "30", "--trainer.log_every_n_steps", "10", "--trainer.devices", "1"),
+]
+
+
+def _refuse(message: object) -> NoReturn:
+    print(f"pergrad: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Without the page of usage. A parser that only tries a value must still raise."""
+        if not self.exit_on_error:
+            super().error(message, ex)
+        _refuse(message)
+
+
+class _CLI(LightningCLI):
+    """Adds a `PerGradCallback`, set up by the `pergrad` section of the config."""
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        parser = super().init_parser(**kwargs)
+        parser.__class__ = _Parser
+        return parser
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(PerGradCallback, "pergrad")
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except (MisconfigurationException, TypeError, ValueError) as error:
+            _refuse(error)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        trainer: Any = super().instantiate_trainer(**kwargs)
+        if not any(isinstance(callback, PerGradCallback) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, self._get(self.config_init, "pergrad"))
+        return trainer  # type: ignore[no-any-return]
+
+    def after_fit(self) -> None:
+        board = next((logger for logger in self.trainer.loggers if isinstance(logger, TensorBoardLogger)), None)
+        if board is None or not self.trainer.is_global_zero:
+            return
+        if isinstance(self.datamodule, Digits) and self.datamodule.planted:
+            _show_suspects(Path(board.log_dir) / formats.FOLDER / formats.SAMPLES, self.datamodule.planted)
+        print(f"\nTo see the results:\n  tensorboard --logdir {shlex.quote(board.root_dir)}")
+
+
+def _show_suspects(path: Path, planted: set[int]) -> None:
+    if not path.exists():
+        return
+    top = list(itertools.islice(formats.read_samples(path), len(planted)))
+    marks = [int(row["sample"]) in planted for row in top]
+    rows = [
+        {name: row[name] for name in ("sample", "score", "cause")} | {"planted": "yes" if mark else "no"}
+        for row, mark in zip(top[:10], marks, strict=False)
+    ]
+    print(f"\nThe most suspect samples, from {path}:\n{samples.table(rows)}")
+    print(f"{len(planted)} wrong labels were planted. {sum(marks)} of them are among the {len(top)} top suspects.")
+
+
+def run(command: str, arguments: list[str]) -> None:
+    # The arguments are ours to rewrite, and `sys.argv` must stay as it is for DDP to start the other ranks.
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+    if command == "demo":
+        warnings.filterwarnings("ignore", ".*does not have many workers")
+        command, arguments = "fit", _DEMO + arguments
+    options = {"parser_kwargs": {"prog": "pergrad"}, "save_config_kwargs": {"overwrite": True}}
+    if command != "verify":
+        _CLI(args=[command, *arguments], **options)  # type: ignore[arg-type]
+        return
+    cli = _CLI(args=arguments, run=False, **options)  # type: ignore[arg-type]
+    callback = next(c for c in cli.trainer.callbacks if isinstance(c, PerGradCallback))  # type: ignore[attr-defined]
+    try:
+        verification = verify_module(cli.model, cli.datamodule, callback._settings)
+    except NotImplementedError as error:
+        _refuse(error)
+    print(verification)
+    sys.exit(not verification.ok)

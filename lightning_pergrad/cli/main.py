@@ -1,0 +1,34 @@
+"""Choosing a subcommand. Those that need no Lightning start without importing it."""
+
+import os
+import sys
+
+_HELP = """\
+usage: pergrad <command> [options]
+
+  demo      train on scikit-learn's digits with some wrong labels, and find them
+  fit       train with per-example gradients measured: --config FILE, --model CLASS, --data CLASS
+  verify    hold a model's per-example gradients against a backward pass for each example
+  samples   print the most suspect samples of a run
+  validate, test, predict
+            as in any LightningCLI
+
+Each command takes --help."""
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help"):
+        print(_HELP)
+    elif command == "samples":
+        from lightning_pergrad.cli.samples import print_samples
+
+        print_samples(arguments)
+    elif command in ("demo", "fit", "verify", "validate", "test", "predict") or command.startswith("-"):
+        from lightning_pergrad.cli import commands
+
+        sys.path.insert(0, os.getcwd())  # For the user's own classes, as `python -m` would.
+        commands.run(command, arguments)
+    else:
+        print(f"pergrad: there is no command {command!r}.\n\n{_HELP}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,187 @@
+"""`PerGradCallback`."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_pergrad.engine.options import Reduction
+from lightning_pergrad.integration import trainers
+from lightning_pergrad.integration.driver import Driver
+from lightning_pergrad.integration.identity import Identity
+from lightning_pergrad.monitor.guard import Guard
+from lightning_pergrad.monitor.measurement import Measurement
+from lightning_pergrad.monitor.ranks import Ranks
+from lightning_pergrad.monitor.run import Run
+from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings
+from lightning_pergrad.tracking.memory import Memory
+
+_EitherCallback = Callback
+if not TYPE_CHECKING:
+    with contextlib.suppress(ImportError):
+        import pytorch_lightning
+
+        # The Trainer of each package accepts only its own `Callback`.
+        _EitherCallback = type("Callback", (Callback, pytorch_lightning.Callback), {})
+
+
+class PerGradCallback(_EitherCallback):
+    """Measures each example's gradient norm and the gradients' variance, and reports outliers and the noise scale.
+
+    Args:
+        every_n_steps: Measure one optimizer step in this many. By default every step, or for a compiled model
+            every logging step.
+        reduction: Whether the loss is a "mean" or a "sum" over examples.
+        batch_dim: The dimension along which the batch's tensors have their examples.
+        batch_size: The number of examples, or a function of the batch that gives it, where its tensors disagree.
+        include: Measure only the parameters or modules whose names match these patterns, such as "encoder.*".
+        exclude: Leave out those that match these.
+        sample_id: A key of the batch, or a function of it, that gives an integer or a string for each example. By
+            default, samples are indices into the loader's dataset.
+        preview: Turns one example, shaped like the batch, into text or an image.
+        on_outlier: Called on rank 0 with each outlier, at the next logging step.
+        save_batches: Save up to this many batches that have outliers. Until then, every step waits for the device.
+        fallback: Whether an operation without a rule takes the slow, exact path or is left uncovered.
+        strict: Raise errors of the callback's own, which otherwise give one warning while training goes on.
+    """
+
+    def __init__(
+        self,
+        *,
+        every_n_steps: int | None = None,
+        reduction: Reduction = "mean",
+        batch_dim: int = 0,
+        batch_size: BatchSize = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        sample_id: SampleIdSource = None,
+        preview: Preview = None,
+        on_outlier: OnOutlier = None,
+        save_batches: int = 0,
+        fallback: bool = True,
+        strict: bool = False,
+    ) -> None:
+        measured = every_n_steps, reduction, batch_dim, batch_size, include, exclude
+        self._settings = Settings(*measured, sample_id, preview, on_outlier, save_batches, fallback, strict)
+        self._guard, self._memory = Guard(strict), Memory()
+        self._identity: Identity | None = None
+        self._driver: Driver | None = None
+        self._last: Measurement | None = None
+        self._by_optimizer: dict[int, Measurement] = {}
+
+    @property
+    def last(self) -> Measurement | None:
+        """The latest optimizer step that was measured, with the examples of all its micro-batches and ranks."""
+        return self._last if self._driver is None else self._driver.run.last
+
+    @property
+    def by_optimizer(self) -> dict[int, Measurement]:
+        """The latest measured step of each of the Trainer's optimizers."""
+        return dict(self._by_optimizer if self._driver is None else self._driver.run.by_optimizer)
+
+    def noise_scales(self, optimizer: int = 0) -> dict[str, tuple[float, float, float]]:
+        """The running noise scale and the ends of its 95% interval, for the model as `""` and for each layer."""
+        return self._current_memory().noise_scales(optimizer)
+
+    def _current_memory(self) -> Memory:
+        if self._driver is not None:
+            self._driver.run.books.digest()
+        return self._memory
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._guard("save its statistics"):
+            return self._current_memory().state()
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with self._guard("continue the checkpoint's statistics"):
+            self._memory = Memory.restore(state_dict)
+            if self._driver is not None:
+                self._driver.run.books.memory = self._memory
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings and the statistics, and takes no part in a running fit."""
+        idle = {"_identity": None, "_driver": None, "_guard": Guard(self._settings.strict)}
+        return vars(self) | idle | {"_last": self.last, "_by_optimizer": self.by_optimizer}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        self._stop(alone=True)
+        self._guard = Guard(self._settings.strict)
+        if trainer.global_step == 0:  # A checkpoint's state, if there is one, is loaded after this.
+            self._memory, self._last, self._by_optimizer = Memory(), None, {}
+
+        def is_due() -> bool:
+            # The Tuner trains with the callbacks set aside.
+            return self._driver is not None and self in trainer.callbacks and self._driver.is_due()  # type: ignore[attr-defined]
+
+        if self._settings.sample_id is None:
+            with self._guard("identify samples"):
+                self._identity = Identity(trainer, self._settings.batch_dim, self._guard, is_due)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (obstacle := trainers.obstacle(trainer)) is not None:
+            self._stop(alone=True)
+            if trainer.is_global_zero or self._settings.strict:
+                self._guard.decline(obstacle)
+        elif trainer.optimizers and next(pl_module.parameters(), None) is not None:
+            outputs, ranks = trainers.outputs(trainer, self._guard), Ranks(alone=trainer.world_size == 1)
+            model, automatic = trainer.strategy.model or pl_module, pl_module.automatic_optimization
+            run = Run(model, self._settings, self._memory, outputs, ranks, self._guard, continuous=automatic)
+            self._driver = Driver(trainer, run, self._identity)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._driver is not None:
+            self._driver.start_epoch()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._driver is not None:
+            self._driver.start_batch(batch)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._driver is not None:
+            self._driver.before_backward(loss)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._driver is not None:
+            self._driver.after_backward()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._driver is not None:
+            self._driver.before_optimizer_step(optimizer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if self._driver is not None:
+            self._driver.end_batch()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._driver is not None:
+            self._driver.refresh()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._driver is not None:
+            self._driver.refresh()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop(alone=False)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._stop(alone=True)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        try:
+            self._stop(alone=True)
+        except Exception as error:  # It must not take the place of the one that is on its way up.
+            self._guard.warn(f"the last steps could not be reported. {type(error).__name__}: {error}")
+
+    def _stop(self, alone: bool) -> None:
+        identity, driver, self._identity = self._identity, self._driver, None
+        if identity is not None:
+            identity.close()
+        if driver is not None:
+            self._last, self._by_optimizer, self._driver = self.last, self.by_optimizer, None
+            driver.close(alone)

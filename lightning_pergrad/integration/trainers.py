@@ -1,0 +1,86 @@
+"""What the callback needs to know about a Trainer. Classes go by name, as Lightning is installed under two."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from lightning_pergrad.monitor import models
+from lightning_pergrad.monitor.guard import Guard
+from lightning_pergrad.reporting.files import Folder
+from lightning_pergrad.reporting.reporter import Outputs
+
+_UNSUPPORTED = {
+    "DeepSpeedStrategy": "DeepSpeed",
+    "FSDPStrategy": "FSDPStrategy (ModelParallelStrategy with fully_shard is supported)",
+    "SingleDeviceXLAStrategy": "XLA",
+    "XLAStrategy": "XLA",
+}
+
+
+def _class_names(value: Any) -> list[str]:
+    return [kind.__name__ for kind in type(value).__mro__]
+
+
+def obstacle(trainer: Any) -> str | None:
+    """What keeps this Trainer's gradients from being measured, if anything does."""
+    names = _class_names(trainer.strategy)
+    if "ModelParallelStrategy" in names and trainer.strategy.device_mesh["tensor_parallel"].size() > 1:
+        return "tensor parallelism"
+    named = next((_UNSUPPORTED[name] for name in names if name in _UNSUPPORTED), None)
+    return named or models.obstacle(trainer.lightning_module)
+
+
+def logging_step(trainer: Any) -> int:
+    """The step under which `self.log` files this batch. Unlike `global_step`, it counts two optimizers as one."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def is_due(trainer: Any, every: int) -> bool:
+    """Whether this batch belongs to a step that is a multiple of `every`, counting as `log_every_n_steps` does."""
+    return every > 0 and (logging_step(trainer) + 1) % every == 0
+
+
+def accumulates(trainer: Any) -> bool:
+    """Whether more batches will come before the optimizer steps."""
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def loss_factor(trainer: Any, loss: Tensor) -> Tensor | float:
+    """What the Trainer has multiplied the loss by, by the time of `on_before_backward`."""
+    share = 1 / trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else 1.0
+    if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is None:
+        return share
+    scaled: Tensor = scaler.scale(torch.full((), share, device=loss.device, dtype=torch.float32))
+    return scaled
+
+
+def outputs(trainer: Any, guard: Guard) -> Outputs:
+    """Where results go. Collective."""
+    board = next((logger for logger in trainer.loggers if "TensorBoardLogger" in _class_names(logger)), None)
+    log_dir = trainer.log_dir
+    log_dir = board.log_dir if board is not None and trainer.is_global_zero else log_dir
+    remote = "://" in str(log_dir)
+    if trainer.is_global_zero and not trainer.fast_dev_run:
+        if board is None:
+            guard.warn(
+                "there is no TensorBoardLogger, so histograms, previews and the dashboard are not written. "
+                "Scalars still reach the other loggers and trainer.callback_metrics."
+            )
+        if remote:
+            guard.warn(f"{log_dir} is not a local folder, so the sample table and the dashboard are not written.")
+
+    def log(scalars: dict[str, float], step: int) -> None:
+        for logger in trainer.loggers:
+            logger.log_metrics(dict(scalars), step)
+
+    folder = None if remote or trainer.fast_dev_run or log_dir is None else Folder(Path(log_dir))
+    writer = None if board is None else lambda: board.experiment
+    return Outputs(log, writer, folder, _say, len(trainer.optimizers))
+
+
+def _say(message: str) -> None:
+    # Clears a tqdm progress bar first and redraws it after. Rich's bar does so by itself.
+    tqdm.write(message)
