@@ -59,7 +59,6 @@ def verify_module(module: LightningModule, data: LightningDataModule | None, set
             "Call lightning_pergrad.verify with a function for each loss."
         )
     verifier = _Verifier(settings)
-    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = Trainer(
         accelerator="cpu",
         max_epochs=1,
@@ -67,8 +66,10 @@ def verify_module(module: LightningModule, data: LightningDataModule | None, set
         limit_val_batches=0,
         logger=False,
         callbacks=[verifier],
-        **quiet,
-    )  # type: ignore[arg-type]
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trainer.fit(module, datamodule=data)

@@ -51,6 +51,8 @@ class Ledger:
         self.parameters, self.options = parameters, options
         #: Errors of our own, which left parameters unmeasured.
         self.errors: list[Exception] = []
+        #: Whether the sum of the shares is held against the real gradient.
+        self.checking = options.check
         self.met_batch = options.size == 1
         #: Whether the running pass keeps its graph, and so is likely to be followed by another.
         self.retained = False
@@ -81,7 +83,7 @@ class Ledger:
         if name is None or name in self._declined:
             return
         # A hook on the parameter may change its gradient after the shares are taken.
-        checked = options.check or bool(leaf._backward_hooks)
+        checked = self.checking or bool(leaf._backward_hooks)
         self._due[name] = factor.total() if checked else None
         dtype = max({leaf.dtype, *(t.dtype for t in factor.tensors() if t.is_floating_point())}, key=_epsilon)
         if (earlier := self._entries.get(name)) is not None:

@@ -21,8 +21,6 @@ from lightning_pergrad.factors import Dense
 from lightning_pergrad.ownership.batch import tensors_in
 from lightning_pergrad.ownership.tracer import Tracer, eagerly
 
-_OUTSIDE = "the loss that was backpropagated uses it outside the loss that was watched"
-
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends, after DDP and FSDP have reduced the gradients."""
@@ -78,6 +76,13 @@ class Recorder:
             # One example's share is the whole gradient, and needs no tracing.
             if self.options.size > 1:
                 self._start_tracing()
+            by_contract = self.batch is None and self.options.size > 1
+            if isinstance(self.model, nn.Module) and (
+                by_contract or any(map(is_sharded, self.parameters.tensors.values()))
+            ):
+                dim = self.options.batch_dim if by_contract else None
+                self._cleanup.callback(LayerHooks(self.model, self.tracer, self.parameters, dim).close)
+            self.resume()
         except BaseException:
             self.close()
             raise
@@ -87,16 +92,12 @@ class Recorder:
         self._cleanup.enter_context(eagerly())
         if isinstance(self.model, nn.Module):
             tracer.declare(buffer for buffer in self.model.buffers() if not nn.parameter.is_lazy(buffer))
-            if self.batch is None or any(map(is_sharded, self.parameters.tensors.values())):
-                hooks = LayerHooks(self.model, tracer, self.parameters, dim if self.batch is None else None)
-                self._cleanup.callback(hooks.close)
         else:
             tracer.declare(self.model.values())
             tracer.anchors_foreign = dim if self.batch is None else None
         for tensor in tensors_in(self.batch):
             if tensor.ndim > dim and tensor.shape[dim] == tracer.size:
                 tracer.anchor(tensor, dim)
-        self.resume()
 
     def close(self) -> None:
         """Remove every hook and mode. Results stay readable."""
@@ -151,7 +152,7 @@ class Recorder:
             self.tracer.bind(loss)
             known = self.tracer.label_of(loss)
             self._coupled |= known.coupled
-            self.read_batch = known.sampled
+            self.read_batch, self.tracer.joined = known.sampled, None if own_call else False
         root = Root(loss.grad_fn, loss.output_nr)
         self._watched.append(root)
         return root.node.register_prehook(functools.partial(self._begin_pass, root, own_call))
@@ -182,7 +183,9 @@ class Recorder:
                 self.wants_seed = False
             self.passes += 1
             if self.options.size > 1:
-                self._plan(roots, check_outside=not own_call)
+                # Another term may have joined the watched loss, and use parameters in ways that we cannot see from here.
+                self.ledger.checking = self.options.check or (not own_call and bool(self.tracer.joined))
+                self._plan(roots)
         except Exception as error:
             self._end_pass()
             self.ledger.unwatched = self.ledger.blame(error, "following the graph").reason
@@ -193,14 +196,11 @@ class Recorder:
         """An inner `autograd.grad` runs through the same nodes, but into no `.grad`."""
         return any(map(_will_run, self.parameters.nodes)) or torch.autograd._is_checkpoint_valid()
 
-    def _plan(self, roots: list[Root], check_outside: bool) -> None:
+    def _plan(self, roots: list[Root]) -> None:
         if self.tracer.error is not None:
             raise self.tracer.error
         context = Context(self.tracer, self.ledger, self._tracing, self.options.fallback, self.fit)
         self._pass = BackwardPass(context, roots, _will_run)
-        if check_outside:
-            for leaf in _reached_otherwise({site.node for site in self._pass.sites}, {root.node for root in roots}):
-                self.ledger.decline(leaf, _OUTSIDE)
 
     def _end_pass(self) -> None:
         if self._pass is not None:
@@ -222,18 +222,3 @@ class Recorder:
         if gradient.is_complex():
             raise Unmeasurable("it is complex")
         self.ledger.add(leaf, Dense(gradient.to_dense()[None]), set())
-
-
-def _reached_otherwise(inside: set[Any], roots: set[Any]) -> Iterator[Tensor]:
-    """The leaves that the running pass reaches by a path that avoids every watched loss."""
-    with torch.autograd.set_multithreading_enabled(False):
-        running = torch._C._current_graph_task_execution_order()  # type: ignore[attr-defined]
-    stack = [node for node in running if node not in inside]
-    seen = set(stack) | roots
-    while stack:
-        node = stack.pop()
-        if hasattr(node, "variable"):
-            yield node.variable
-        fresh = {source for source, _ in node.next_functions if source is not None} - seen
-        seen |= fresh
-        stack += fresh

@@ -133,6 +133,10 @@ class PerGradCallback(_EitherCallback):
             run = Run(model, self._settings, self._memory, outputs, ranks, self._guard, continuous=automatic)
             self._driver = Driver(trainer, run, self._identity)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._driver is not None:
+            self._driver.start()
+
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._driver is not None:
             self._driver.start_epoch()

@@ -43,13 +43,19 @@ class CheckedCollate:
 def _numbers(item: Any) -> Iterator[Tensor]:
     if isinstance(item, Tensor):
         yield item
-    elif (isinstance(item, np.ndarray | np.number) and item.dtype.kind in "biuf") or isinstance(item, int | float) or (isinstance(item, list) and all(isinstance(x, int | float) for x in item)):
+    elif _is_numeric(item):
         yield torch.from_numpy(np.array(item))
     elif isinstance(item, Mapping | tuple | list):
         for value in item.values() if isinstance(item, Mapping) else item:
             yield from _numbers(value)
     else:
         yield from tensors_in(item)
+
+
+def _is_numeric(item: Any) -> bool:
+    if isinstance(item, np.ndarray | np.number):
+        return item.dtype.kind in "biuf"
+    return isinstance(item, int | float) or (isinstance(item, list) and all(isinstance(x, int | float) for x in item))
 
 
 def _in_order(fields: list[tuple[Tensor, ...]], batch: Any, dim: int) -> bool:

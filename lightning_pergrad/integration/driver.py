@@ -23,7 +23,7 @@ class Driver:
     def __init__(self, trainer: Any, run: Run, identity: Identity | None) -> None:
         self.trainer, self.run, self.identity = trainer, run, identity
         self.automatic = trainer.lightning_module.automatic_optimization
-        self.every = models.cadence(run.model, run.settings.every_n_steps, trainer.log_every_n_steps, run.say)
+        self.every = 0
         self._measuring = self._armed = self._stepped = False
         #: Whether an optimizer stepped in the latest batch, so that the next one begins a step.
         self._fresh = True
@@ -35,6 +35,11 @@ class Driver:
         for optimizer in () if self.automatic else trainer.optimizers:
             self._hooks.callback(optimizer.register_step_pre_hook(self._enter_step).remove)
             self._hooks.callback(optimizer.register_step_post_hook(self._leave_step).remove)
+
+    def start(self) -> None:
+        """Training begins, so the model is as compiled as it will be."""
+        run = self.run
+        self.every = models.cadence(run.model, run.settings.every_n_steps, self.trainer.log_every_n_steps, run.say)
 
     def is_due(self) -> bool:
         """Whether to measure the coming batch. Where the module accumulates by hand, its steps are measured whole."""

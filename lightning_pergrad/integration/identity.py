@@ -137,7 +137,8 @@ class Identity:
         """Give the Trainer back its methods, and the loaders that it was given."""
         self.forget()
         self._shadows.close()
-        if any(isinstance(loader, Tapped) for loader in (loaders := self._loaders())):
+        loaders = self._loaders()
+        if any(isinstance(loader, Tapped) for loader in loaders):
             originals = [loader.original if isinstance(loader, Tapped) else loader for loader in loaders]
             self._trainer.fit_loop._combined_loader.flattened = originals
         self._taps = []

@@ -88,7 +88,7 @@ def tap(loader: Any, batch_dim: int) -> Any:
     """A `Tapped` loader of the same class, or `loader` itself if its batches cannot be matched to its sampler's."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return loader
-    kind = type(loader)
+    kind: Any = type(loader)
     stock = all(getattr(kind, name) is getattr(DataLoader, name) for name in _ITERATION)
     if not stock or loader.batch_sampler is None or not loader.in_order or loader._iterator is not None:
         return loader

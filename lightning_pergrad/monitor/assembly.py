@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.monitor.guard import Guard
-from lightning_pergrad.monitor.measurement import INCOMPLETE, ByExample, ByLayer, Facts, Measurement
+from lightning_pergrad.monitor.measurement import ByExample, ByLayer, Facts, Measurement
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.roster import Roster
 from lightning_pergrad.monitor.tables import tabulate
@@ -48,18 +48,14 @@ class Header:
 
 
 class Assembler:
-    """Every rank must call `assemble` with the same headers.
+    """Every rank must call `assemble` with the same headers."""
 
-    Args:
-        no_variance: Why the run can have no variance, if so.
-    """
-
-    def __init__(self, ranks: Ranks, guard: Guard, candidates: Candidates, no_variance: str | None) -> None:
-        self.ranks, self.guard, self.candidates, self.no_variance = ranks, guard, candidates, no_variance
+    def __init__(self, ranks: Ranks, guard: Guard, candidates: Candidates) -> None:
+        self.ranks, self.guard, self.candidates = ranks, guard, candidates
         self.serial = 0
 
     def assemble(
-        self, share: Share, headers: list[Header], roster: Roster, step: int, index: int, failed: bool
+        self, share: Share, headers: list[Header], roster: Roster, step: int, index: int, no_variance: str | None
     ) -> Measurement | None:
         """The measurement of optimizer `index`, or `None` if no rank has any examples."""
         sizes = [header.size for header in headers]
@@ -94,9 +90,8 @@ class Assembler:
             {name: operations for header in headers for name, operations in header.slow.items()},
             tuple(sorted(frozenset().union(*(header.coupled for header in headers)))),
         )
-        why = INCOMPLETE if failed else self.no_variance
         coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-        facts = Facts(self.serial, step, index, roster.layers, coverage, coarsest, why)
+        facts = Facts(self.serial, step, index, roster.layers, coverage, coarsest, no_variance)
         texts = list(itertools.chain.from_iterable(h.ids for h in headers if isinstance(h.ids, list)))
         return Measurement(facts, examples, layers, ids if numbered else texts if len(texts) == sum(sizes) else None)
 

@@ -103,7 +103,7 @@ class Bookkeeper:
         for reading, flagged in self.memory.backlog:
             for outlier in flagged:
                 if (found := evidence.get((reading.serial, outlier.position))) is not None:
-                    content = found.preview and found.preview.content
+                    content = found.preview.content if found.preview else None
                     outlier = dataclasses.replace(
                         outlier, layers=found.layers, first_layer=found.first_layer, preview=content
                     )

@@ -42,7 +42,7 @@ def examine(
         sample = reading.sample(candidate.position)
         if place in found or (place not in limits and (sample not in missing or requests >= _REQUESTS)):
             continue
-        missing.discard(sample)  # type: ignore[arg-type]
+        missing.discard(sample)
         requests += place not in limits
         preview = None
         if candidate.example is not None:

@@ -75,7 +75,7 @@ class Monitor:
         self._log_dir, self._log_every, self._step, self._closed = log_dir, log_every_n_steps, 0, False
         folder = None if log_dir is None else Folder(Path(log_dir))
         ranks = Ranks(alone=not distributed)
-        outputs = Outputs(self._log, folder and (lambda: self._writer), folder, print)
+        outputs = Outputs(self._log, (lambda: self._writer) if folder else None, folder, print)
         self._run = Run(model, settings, Memory(), outputs, ranks, Guard(strict), continuous=False)
         self._every = models.cadence(model, every_n_steps, log_every_n_steps, self._run.say)
         if (obstacle := models.obstacle(model)) is not None:

@@ -84,7 +84,7 @@ class Measurement:
     def variance(self) -> Tensor | None:
         """The trace of the gradients' covariance, or `None` where it is undefined. Reading it waits for the device."""
         reading = self._reading
-        undefined = np.isnan(reading.variance) and np.isfinite(reading.norms).all()
+        undefined = np.isnan(reading.variance) and (reading.no_variance or np.isfinite(reading.norms).all())
         return None if undefined else self._examples.new_tensor(reading.variance)
 
     @property

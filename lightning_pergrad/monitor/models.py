@@ -18,9 +18,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
-def alters_gradients(model: nn.Module) -> bool:
-    """Whether DDP reduces through a communication hook, after which `.grad` need not be the mean over ranks."""
-    return any(isinstance(layer, DistributedDataParallel) and layer._comm_hooks for layer in model.modules())
+def replicators(model: nn.Module) -> list[DistributedDataParallel]:
+    """The DDP wrappers in and around a model."""
+    return [layer for layer in model.modules() if isinstance(layer, DistributedDataParallel)]
 
 
 def is_compiled(model: nn.Module) -> bool:

@@ -19,7 +19,7 @@ from lightning_pergrad.monitor.assembly import Assembler, Header
 from lightning_pergrad.monitor.batches import BatchReader, Ids
 from lightning_pergrad.monitor.bookkeeper import WRITE, Bookkeeper
 from lightning_pergrad.monitor.guard import Guard
-from lightning_pergrad.monitor.measurement import Measurement
+from lightning_pergrad.monitor.measurement import INCOMPLETE, Measurement
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.roster import Roster
 from lightning_pergrad.monitor.settings import Settings
@@ -68,8 +68,7 @@ class Run:
         #: The batch that is going through the model.
         self.current: MicroBatch | None = None
         self._reader, self._window = BatchReader(settings, guard), Window(continuous)
-        hooked = _HOOKED if models.alters_gradients(model) else None
-        self._assembler = Assembler(ranks, guard, self.books.candidates, hooked)
+        self._assembler, self._replicators = Assembler(ranks, guard, self.books.candidates), models.replicators(model)
         self._shares: list[tuple[int, Share]] = []
         self.failed = self._several_backwards = False
         self._wrong: set[str] = set()
@@ -188,10 +187,12 @@ class Run:
         keys = dict.fromkeys(key for theirs, _ in told for key in theirs)
         if failed:
             self.last = None
+        hooked = any(wrapper._comm_hooks for wrapper in self._replicators)
+        no_variance = INCOMPLETE if failed else _HOOKED if hooked else None
         with measuring():
             for key in keys:
                 share, row = keyed.get(key, Share()), [theirs.get(key, Header()) for theirs, _ in told]
-                measurement = self._assembler.assemble(share, row, self.roster, step, key[0], failed)
+                measurement = self._assembler.assemble(share, row, self.roster, step, key[0], no_variance)
                 if measurement is not None:
                     self._announce(measurement, key[0])
                     self.last = self.by_optimizer[key[0]] = measurement

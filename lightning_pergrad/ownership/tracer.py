@@ -72,6 +72,8 @@ class Tracer(TorchDispatchMode):
         self.hidden_writes = False
         #: With bare tensors and no batch, all outside data with `size` entries along this dimension is the batch.
         self.anchors_foreign: int | None = None
+        #: Once set to `False`: whether two tensors that need gradients have met since.
+        self.joined: bool | None = None
         self._key = object()
         self._memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
         self._opaque = WeakIdKeyDictionary()
@@ -207,6 +209,8 @@ class Tracer(TorchDispatchMode):
         self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], unowned: list[tuple[Value, int]], result: Any
     ) -> None:
         results = [result] if isinstance(result, Tensor) else _flatten(result)
+        if self.joined is False and torch.is_grad_enabled():
+            self.joined = sum(tensor.requires_grad for tensor in tensors) > 1
         viewing = is_view(func)
         if viewing:
             self._share_label(tensors, results)

@@ -13,12 +13,14 @@ A = TypeVar("A", Tensor, NDArray[Any])
 
 def variance(mean_sq_norm: A, sq_norm_of_mean: A, sum_sq_weights: float) -> A:
     """Trace of the unbiased sample covariance: `(Σ wᵢ‖gᵢ‖² − ‖ḡ‖²) / (1 − Σ wᵢ²)`, for weights that sum to 1."""
-    return (mean_sq_norm - sq_norm_of_mean) / (1 - sum_sq_weights)
+    spread: A = (mean_sq_norm - sq_norm_of_mean) / (1 - sum_sq_weights)
+    return spread
 
 
 def signal(sq_norm_of_mean: A, variance: A, sum_sq_weights: float) -> A:
     """Unbiased estimate of the true gradient's squared norm: `‖ḡ‖² − tr Σ · Σ wᵢ²` (McCandlish et al. 2018)."""
-    return sq_norm_of_mean - variance * sum_sq_weights
+    estimate: A = sq_norm_of_mean - variance * sum_sq_weights
+    return estimate
 
 
 def resolution(dtype: torch.dtype) -> float:

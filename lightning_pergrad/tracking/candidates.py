@@ -113,7 +113,7 @@ class Candidates:
             self._sift()
 
     def _sift(self) -> None:
-        """Keep the most extreme of each shape. Over the limit, the oldest shapes lose their data and keep their norms."""
+        """Keep the most extreme of each shape. Over the limit, the oldest shapes keep only their norms."""
         alike: dict[Hashable, list[_Block]] = defaultdict(list)
         for block in self._blocks:
             alike[block.form].append(block)
@@ -138,7 +138,11 @@ class Candidates:
                     outline, size, order = sources[first]
                     layers, *tensors = (column[row].cpu() for column in block.columns[2:])
                     yield Candidate(
-                        *place, layers.double().numpy(), order, _example(outline, tensors, key - first, size)
+                        place[0],
+                        place[1],
+                        layers.double().numpy(),
+                        order,
+                        _example(outline, tensors, key - first, size),
                     )
 
 

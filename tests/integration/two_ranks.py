@@ -1,0 +1,230 @@
+"""Scenarios that `test_distributed` runs in two processes, one after another. Each asserts on both ranks."""
+
+import json
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.data import DataLoader
+
+from lightning_pergrad import Monitor, PerGradCallback
+from lightning_pergrad.monitor import assembly, batches
+from lightning_pergrad.reporting import formats
+from tests import oracle
+from tests.integration.test_settings import Manual, uneven
+from tests.training import Task, dataset, fit, loader, losses, network, scalars
+
+RANK = int(os.environ.get("LOCAL_RANK", 0))
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def everyones(value):
+    dist.all_gather_object(values := [None, None], value)
+    return values
+
+
+def train(task, data=None, callback=None, **options):
+    return fit(task, data, callback, **{"strategy": "ddp", "devices": 2} | options)
+
+
+def assert_global(task, steps, rtol=1e-4):
+    seen = everyones(dict(task.batches))
+    assert steps.keys() == seen[0].keys()
+    for step, measurement in steps.items():
+        whole = seen[0][step] + seen[1][step]
+        norms, variance = task.expected(step, whole)
+        assert not measurement.uncovered
+        oracle.assert_close(measurement.norms, norms, rtol)
+        oracle.assert_close(measurement.variance, variance, rtol)
+        assert measurement.sample_ids.tolist() == [i for batch in whole for i in batch[2].tolist()]
+
+
+def unequal():
+    return uneven(*[(5, 2, 8, 3, 4), (3, 6, 1, 7, 2)][RANK])
+
+
+@scenario
+def ddp_with_a_padded_distributed_sampler():
+    task = Task()
+    assert_global(task, train(task, loader(27, 5, shuffle=True), max_epochs=2))
+    dist.barrier()
+    assert len(list(Path("logs/run").glob("events*"))) == len(list(Path("logs/run/pergrad").glob("history*"))) == 1
+    assert sum(int(row["visits"]) for row in formats.read_samples(Path("logs/run/pergrad/samples.csv"))) == 56
+
+
+@scenario
+def ddp_with_accumulation_and_unequal_batches():
+    for view in (False, True):
+        task, strategy = Task(), DDPStrategy(gradient_as_bucket_view=view)
+        options = {"accumulate_grad_batches": 2, "use_distributed_sampler": False, "strategy": strategy}
+        assert_global(task, train(task, unequal(), **options))
+
+
+@scenario
+def ddp_with_unused_parameters():
+    def forward(net, x):
+        return net.body(x) + net.extra(x) if len(x) % 2 else net.body(x)
+
+    task = Task(oracle.Net(forward, body=network(), extra=nn.Linear(6, 3), idle=nn.Linear(2, 2)))
+    options = {"strategy": "ddp_find_unused_parameters_true", "use_distributed_sampler": False}
+    assert_global(task, train(task, unequal(), **options))
+
+
+@scenario
+def ddp_with_manual_optimization():
+    task = Manual()
+    assert_global(task, train(task, unequal(), use_distributed_sampler=False))
+
+
+class Sharded(Task):
+    def configure_model(self):
+        for module in (self.net[0], self.net[3], self.net):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+@scenario
+def fsdp2_with_accumulation_and_unequal_batches():
+    for accumulation in (1, 2):
+        task, strategy = Sharded(), ModelParallelStrategy(2, 1)
+        options = {"accumulate_grad_batches": accumulation, "use_distributed_sampler": False, "strategy": strategy}
+        assert_global(task, train(task, unequal(), **options))
+
+
+@scenario
+def fsdp2_with_unused_parameters():
+    class Idle(Task):
+        def configure_model(self):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    task = Idle(oracle.Net(lambda net, x: net.body(x), body=network(), idle=nn.Linear(2, 2)))
+    assert_global(task, train(task, loader(32), strategy=ModelParallelStrategy(2, 1)))
+
+
+@scenario
+def tensor_parallelism_is_named():
+    class Split(Task):
+        def configure_model(self):
+            plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+            parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+
+    task = Split(nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert not train(task, None, PerGradCallback(), strategy=ModelParallelStrategy(1, 2))
+    assert sum("under tensor parallelism" in str(warning.message) for warning in caught) == (RANK == 0)
+    assert task.trainer.global_step == 3
+
+
+@scenario
+def a_communication_hook_leaves_norms_and_no_variance():
+    class Compressed(Task):
+        def on_train_start(self):
+            self.trainer.strategy.model.register_comm_hook(None, fp16_compress_hook)
+
+    steps = train(Compressed(), loader(32))
+    assert [(len(step.norms), step.variance) for step in steps.values()] == [(16, None)] * 2
+
+
+@scenario
+def collectives_are_few_and_small():
+    def count(net):
+        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as tensors:
+            with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as objects:
+                train(Task(net), loader(96), log_every_n_steps=100, accumulate_grad_batches=2)
+        return tensors.call_count, objects.call_count, max(call.args[1].numel() for call in tensors.call_args_list)
+
+    wide = nn.Sequential(nn.Linear(6, 200), *(nn.Linear(200, 200) for _ in range(8)), nn.Linear(200, 3))
+    assert count(network())[:2] == (3, 4)
+    assert count(wide) == (3, 4, 9 * 16 + 4 * 10)
+
+
+@scenario
+def a_rank_that_fails_hangs_nobody():
+    for owner, name in [(batches, "batch_size_of"), (assembly, "tabulate")]:
+        task = Task()
+        with mock.patch.object(owner, name, side_effect=MemoryError if RANK else getattr(owner, name)):
+            steps = train(task, loader(48), PerGradCallback())
+        assert len(steps) == 3
+        for step, measurement in steps.items():
+            assert measurement.variance is None
+            oracle.assert_close(measurement.norms[:8], task.expected(step, everyones(task.batches[step])[0])[0])
+
+
+@scenario
+def an_outlier_on_rank_1_is_reported_by_rank_0():
+    data, flagged = dataset(640), []
+    data.tensors[0][601] *= 1000
+    data.tensors[1][601] = data.tensors[0][601, :3].argmin()
+    callback = PerGradCallback(
+        strict=True, on_outlier=flagged.append, save_batches=1, sample_id=lambda b: list(map(str, b[2].tolist()))
+    )
+    train(
+        Task(nn.Linear(6, 3)),
+        DataLoader([data[i] for i in range(RANK, 640, 2)], 8),
+        callback,
+        use_distributed_sampler=False,
+        log_every_n_steps=7,
+    )
+    assert [outlier.sample_id for outlier in flagged] == ([] if RANK else ["601"])
+    if not RANK:
+        assert flagged[0].layers == {"net": 1.0}
+        assert 601 in torch.load(flagged[0].batch_path)["batch"][2]
+
+
+@scenario
+def a_checkpoint_for_one_rank_to_resume():
+    train(Task(), loader(48), callbacks=[ModelCheckpoint("..", "two_ranks")], enable_checkpointing=True)
+
+
+@scenario
+def fabric():
+    fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    net = network()
+    rows = oracle.flat(oracle.per_example(net, dataset(16)[:], losses))
+    net.zero_grad()
+    model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), 0.1))
+    with Monitor(model, "logs/run", strict=True) as monitor:
+        for start in (8 * RANK, 8 * RANK + 4):
+            batch = dataset(16)[start : start + 4]
+            with fabric.no_backward_sync(model, start % 8 == 0), monitor.capture(batch):
+                fabric.backward(monitor.watch(losses(model, *batch).mean()) / 2)
+        optimizer.step()
+        monitor.step()
+    oracle.assert_close(monitor.last.norms, rows.norm(dim=1))
+    dist.barrier()
+    assert scalars("pergrad/variance") == pytest.approx({0: float(rows.var(0).sum())}, rel=1e-4)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    root, results = Path.cwd(), {}
+    for name in sys.argv[1:] or SCENARIOS:
+        (root / name).mkdir(exist_ok=True)
+        os.chdir(root / name)
+        torch.manual_seed(0)
+        try:
+            SCENARIOS[name]()
+            results[name] = None
+        except Exception:
+            results[name] = traceback.format_exc()
+        (root / f"rank{RANK}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()
