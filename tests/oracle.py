@@ -45,7 +45,7 @@ def assert_close(got, want, rtol=1e-4):
     """Tensors, or dicts of them. A gradient that cancels is judged on the scale of the largest."""
     got, want = (x if isinstance(x, dict) else {"": x} for x in (got, want))
     assert got.keys() == want.keys()
-    floor = 1e-2 * max(float(value.abs().max()) for value in want.values())
+    floor = 1e-2 * max((float(value.abs().max()) for value in want.values()), default=0)
     for name, value in want.items():
         atol = rtol * max(float(value.abs().max()), floor)
         actual = torch.as_tensor(got[name]).double().cpu()

@@ -94,6 +94,7 @@ def fit(task, data=None, callback=None, callbacks=(), ckpt_path=None, **options)
     """Train under a strict callback, and return each step's measurement."""
     callback = callback or PerGradCallback(strict=True)
     steps = Steps(callback)
+    data = DataLoader(data, None, collate_fn=lambda batch: batch) if isinstance(data, list) else data
     trainer([callback, steps, *callbacks], **options).fit(task, loader() if data is None else data, ckpt_path=ckpt_path)
     return steps.seen
 

@@ -127,6 +127,7 @@ class BackwardPass:
             self._substitute(site.node, outcome.substitute)
 
     def _meet(self, site: Site, grads: dict[int, Tensor], may_fuse: bool) -> Outcome:
+        self.ledger.dtypes.update([grad.dtype for grad in grads.values() if grad.is_floating_point()])
         if (fit := self.context.fit) is not None and site.kind is Kind.OWNED and 0 in grads:
             fit.read_error(site.owners[0], grads[0], self.size)
         return meet_batch(site, grads, self.size, self.context.fallback, may_fuse)

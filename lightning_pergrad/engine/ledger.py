@@ -1,5 +1,6 @@
 """Each parameter's results over the backward passes of one step."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ class Ledger:
         self.errors: list[Exception] = []
         #: Whether the sum of the shares is held against the real gradient.
         self.checking = options.check
+        #: The precisions of the gradients seen so far.
+        self.dtypes: set[torch.dtype] = set()
         self.met_batch = options.size == 1
         #: Whether the running pass keeps its graph, and so is likely to be followed by another.
         self.retained = False
@@ -85,7 +88,7 @@ class Ledger:
         # A hook on the parameter may change its gradient after the shares are taken.
         checked = self.checking or bool(leaf._backward_hooks)
         self._due[name] = factor.total() if checked else None
-        dtype = max({leaf.dtype, *(t.dtype for t in factor.tensors() if t.is_floating_point())}, key=_epsilon)
+        dtype = max((leaf.dtype, *self.dtypes), key=_epsilon)
         if (earlier := self._entries.get(name)) is not None:
             factor = combine([self._take_kept(name), factor])
             slow, dtype = slow | earlier.slow, max(dtype, earlier.dtype, key=_epsilon)
@@ -209,5 +212,6 @@ class Ledger:
                 del self._entries[name]
 
 
+@functools.cache
 def _epsilon(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps

@@ -102,7 +102,7 @@ class Recorder:
     def close(self) -> None:
         """Remove every hook and mode. Results stay readable."""
         self.is_open = False
-        self.pause()
+        self.tracer.close()
         self._end_pass()
         self._cleanup.close()
         self._watched.clear()
@@ -183,7 +183,7 @@ class Recorder:
                 self.wants_seed = False
             self.passes += 1
             if self.options.size > 1:
-                # Another term may have joined the watched loss, and use parameters in ways that we cannot see from here.
+                # Another term may have joined the watched loss, and use parameters in ways that are not seen here.
                 self.ledger.checking = self.options.check or (not own_call and bool(self.tracer.joined))
                 self._plan(roots)
         except Exception as error:

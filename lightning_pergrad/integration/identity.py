@@ -94,7 +94,7 @@ class Identity:
         words = None if any(True for _ in tensors_in(batch)) else map_batch(_copied, batch)
         self._arrival = words, ids, tracer
         self._tracing.enter_context(eagerly())
-        self._tracing.callback(tracer.stop)
+        self._tracing.callback(tracer.close)
         tracer.start()
 
     def forget(self) -> None:

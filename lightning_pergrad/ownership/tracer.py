@@ -1,6 +1,7 @@
 """A dispatch mode that labels every tensor of the forward pass with its owners."""
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -16,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pergrad.ownership.calls import BoundCall, Call, Label, Operand, host_values, label, operator_name
 from lightning_pergrad.ownership.inference import infer, infer_bound, is_view
-from lightning_pergrad.ownership.layout import FREE, POOLED, Geometry, read, striped
+from lightning_pergrad.ownership.layout import FREE, POOLED, Geometry, read, striped, write
 from lightning_pergrad.ownership.owners import Owners, forget, memoized, pool
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -74,6 +75,7 @@ class Tracer(TorchDispatchMode):
         self.anchors_foreign: int | None = None
         #: Once set to `False`: whether two tensors that need gradients have met since.
         self.joined: bool | None = None
+        self._slopes: dict[int, Any] = {}
         self._key = object()
         self._memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
         self._opaque = WeakIdKeyDictionary()
@@ -90,6 +92,12 @@ class Tracer(TorchDispatchMode):
             above = [_pop_mode() for _ in modes[modes.index(self) :]]
             for mode in reversed(above[:-1]):
                 _push_mode(mode)
+
+    def close(self) -> None:
+        """Stop for good."""
+        self.stop()
+        while self._slopes:
+            self._slopes.popitem()[1].remove()
 
     def declare(self, tensors: Iterable[Tensor]) -> None:
         """Say that these tensors are the model's own."""
@@ -190,6 +198,10 @@ class Tracer(TorchDispatchMode):
         if (node := _node_of(tensor)) is None:
             if not torch.is_grad_enabled():
                 self.hidden_reads[id(tensor)] = self.hidden_reads.get(id(tensor), 0) + 1
+            elif known.layout != FREE and id(tensor) not in self._slopes:
+                self._slopes[id(tensor)] = tensor.register_hook(
+                    functools.partial(self._own_slope, read(known.layout, geometry), known)
+                )
             return operand
         key, values = (self._key, tensor.output_nr), node.metadata
         if (value := values.get(key)) is None:
@@ -199,6 +211,13 @@ class Tracer(TorchDispatchMode):
         if not value.owners.complete:
             unowned.append((value, operand.position))
         return operand
+
+    def _own_slope(self, owners: Owners, source: Label, slope: Tensor | None) -> None:
+        """A derivative with respect to an example is that example's, even where it is the same for all of them."""
+        if slope is not None and slope.requires_grad and _has_storage(slope):
+            memory, (geometry, nbytes) = self._memory(slope), _locate(slope)
+            if memory.label.layout == FREE and geometry.fills(nbytes):
+                memory.label = label(write(FREE, nbytes, geometry, owners), source.coupled, sampled=source.sampled)
 
     def _anchor_foreign(self, tensor: Tensor, dim: int) -> Label:
         if tensor.shape[dim : dim + 1] == (self.size,) and tensor.grad_fn is None:

@@ -170,7 +170,8 @@ def test_a_forward_pass_without_gradients_inside_the_step():
 
 def test_the_tuner_leaves_no_statistics():
     model, callback = Plain(), PerGradCallback(strict=True)
-    fitted = trainer([callback], limit_val_batches=0)
+    fitted = trainer([callback])
+    model.val_dataloader = loader
     Tuner(fitted).lr_find(model, num_training=25)
     Tuner(fitted).scale_batch_size(model, max_trials=2)
     assert callback.last is None

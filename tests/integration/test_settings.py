@@ -1,5 +1,7 @@
 """The same numbers under each Trainer setting that one process can have."""
 
+import itertools
+
 import lightning as L
 import pytest
 import pytorch_lightning
@@ -38,7 +40,7 @@ def test_a_grad_scaler_that_grows_and_skips(fused):
     scales = [*scales[::2], scaler.get_scale()]
     skipped = {step for step in steps if scales[step + 1] < scales[step]}
     assert 0 in skipped
-    assert any(later > earlier for earlier, later in zip(scales, scales[1:], strict=False))
+    assert any(later > earlier for earlier, later in itertools.pairwise(scales))
     assert_steps_match(task, {step: steps[step] for step in steps.keys() - skipped}, 5e-3)
     assert not flagged
     assert not skipped & scalars("pergrad/variance").keys()

@@ -146,9 +146,11 @@ def a_communication_hook_leaves_norms_and_no_variance():
 @scenario
 def collectives_are_few_and_small():
     def count(net):
-        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as tensors:
-            with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as objects:
-                train(Task(net), loader(96), log_every_n_steps=100, accumulate_grad_batches=2)
+        with (
+            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as tensors,
+            mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as objects,
+        ):
+            train(Task(net), loader(96), log_every_n_steps=100, accumulate_grad_batches=2)
         return tensors.call_count, objects.call_count, max(call.args[1].numel() for call in tensors.call_args_list)
 
     wide = nn.Sequential(nn.Linear(6, 200), *(nn.Linear(200, 200) for _ in range(8)), nn.Linear(200, 3))
