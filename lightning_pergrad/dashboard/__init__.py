@@ -1,0 +1,1 @@
+"""The "Per-sample gradients" tab. Nothing here imports torch."""

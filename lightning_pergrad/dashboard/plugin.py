@@ -1,0 +1,155 @@
+"""The routes of the tab."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorboard import plugin_util
+from tensorboard.backend import http_util
+from tensorboard.plugins import base_plugin
+from werkzeug import Request
+
+from lightning_pergrad.dashboard import views
+from lightning_pergrad.dashboard.runs import History, Json, LaterFormat, read_details, read_history, stamp
+from lightning_pergrad.reporting import formats
+
+_STATIC = Path(__file__).parent / "static"
+_TYPES = {".js": "text/javascript", ".css": "text/css"}
+# JSON has no word for these. Strings come first in the pattern, so that nothing inside one is touched.
+_NOT_FINITE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity')
+
+
+class _BadParameter(Exception):
+    pass
+
+
+class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
+    """Found by TensorBoard through the package's entry point."""
+
+    plugin_name = "pergrad"
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def is_active(self) -> bool:
+        """Always, as the empty tab says how to get data."""
+        return True
+
+    def frontend_metadata(self) -> Any:
+        return base_plugin.FrontendMetadata(
+            es_module_path="/static/index.js", tab_name="Per-sample gradients", disable_reload=True
+        )
+
+    def get_plugin_apps(self) -> dict[str, Any]:
+        routes = {
+            "/runs": self._runs,
+            "/overview": self._overview,
+            "/layers": self._layers,
+            "/samples": self._samples,
+            "/samples.csv": self._table,
+            "/sample": self._sample,
+            "/step": self._step,
+        }
+        for path in (path for path in _STATIC.rglob("*") if path.suffix in _TYPES):
+            routes[f"/static/{path.relative_to(_STATIC).as_posix()}"] = functools.partial(_file, path)
+        return {route: Request.application(functools.partial(_respond, handler)) for route, handler in routes.items()}
+
+    def _folders(self, request: Request) -> Iterator[tuple[str, Path]]:
+        """The runs that TensorBoard lists and that have a history."""
+        flags, environ = self._context.flags, request.environ
+        context, experiment = plugin_util.context(environ), plugin_util.experiment_id(environ)
+        roots = [("", flags.logdir)] if flags.logdir else list(map(_named_root, (flags.logdir_spec or "").split(",")))
+        for run in self._context.data_provider.list_runs(context, experiment_id=experiment):
+            for prefix, root in roots:
+                folder = Path(root).expanduser() / run.run_name.removeprefix(prefix) / formats.FOLDER
+                if run.run_name.startswith(prefix) and next(folder.glob(formats.HISTORY), None):
+                    yield run.run_name, folder
+                    break
+
+    def _folder(self, request: Request) -> Path:
+        run = request.args.get("run")
+        if (folder := next((folder for name, folder in self._folders(request) if name == run), None)) is None:
+            raise _BadParameter("run must be a run that TensorBoard lists, with per-sample gradients.")
+        return folder
+
+    def _read(self, request: Request) -> tuple[History, Json, int]:
+        folder = self._folder(request)
+        history = read_history(folder)
+        optimizer = _integer(request, "optimizer") if "optimizer" in request.args else min(history.lines, default=0)
+        if optimizer not in history.lines:
+            raise _BadParameter("This run has no steps for that optimizer.")
+        return history, read_details(folder), optimizer
+
+    def _runs(self, request: Request) -> list[Json]:
+        """Without reading their histories, of which there may be many."""
+        runs = []
+        for name, folder in self._folders(request):
+            files = stamp(folder)
+            runs.append(
+                {
+                    "run": name,
+                    "changed": max(changed for *_, changed in files) // 1000,
+                    "size": sum(size for _, size, _ in files),
+                }
+            )
+        return sorted(runs, key=lambda run: run["run"])
+
+    def _overview(self, request: Request) -> Json:
+        history, details, optimizer = self._read(request)
+        return views.overview(history, details, optimizer) | {
+            "optimizer": optimizer,
+            "optimizers": sorted(history.lines),
+        }
+
+    def _layers(self, request: Request) -> Json:
+        history, _, optimizer = self._read(request)
+        if (metric := request.args.get("metric", "norm")) not in views.METRICS:
+            raise _BadParameter(f"metric must be one of {', '.join(views.METRICS)}.")
+        return views.heat_map(history, optimizer, metric)
+
+    def _samples(self, request: Request) -> Json:
+        return views.samples(read_details(self._folder(request)))
+
+    def _table(self, request: Request) -> tuple[bytes, str]:
+        if not (path := self._folder(request) / formats.SAMPLES).is_file():
+            raise _BadParameter("This run has no sample table.")
+        return path.read_bytes(), "text/csv"
+
+    def _sample(self, request: Request) -> Json:
+        history, details, _ = self._read(request)
+        if (key := request.args.get("id")) is None:
+            raise _BadParameter("id is missing.")
+        return views.sample(history, details, key)
+
+    def _step(self, request: Request) -> Json:
+        return views.step(*self._read(request), _integer(request, "step"))
+
+
+def _named_root(entry: str) -> tuple[str, str]:
+    """An entry of `--logdir_spec`: the prefix of its runs' names, and its folder."""
+    name, colon, root = entry.partition(":")
+    return (f"{name}/", root) if colon and not Path(entry).is_absolute() else ("", entry)
+
+
+def _integer(request: Request, name: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text := request.args.get(name, "")):
+        raise _BadParameter(f"{name} must be a whole number.")
+    return int(text)
+
+
+def _file(path: Path, _: Request) -> tuple[bytes, str]:
+    return path.read_bytes(), _TYPES[path.suffix]
+
+
+def _respond(handler: Callable[[Request], Any], request: Request) -> Any:
+    try:
+        result = handler(request)
+    except (_BadParameter, LaterFormat) as error:
+        return http_util.Respond(request, str(error), "text/plain", code=400)
+    if isinstance(result, tuple):
+        return http_util.Respond(request, *result)
+    text = _NOT_FINITE.sub(lambda match: match[1] or "null", json.dumps(result, separators=(",", ":")))
+    return http_util.Respond(request, text, "application/json")
