@@ -24,7 +24,9 @@ class Interval:
     spoiled: int
     outliers: list[Outlier]
     noise: tuple[float, float, float]
-    #: A row for each of `formats.LAYER_ROWS`. Layers that were never measured are NaN.
+    #: The largest number of examples in a step, since an epoch's last may be short.
+    batch_size: int
+    #: A row for each of `formats.LAYER_ROWS`, the first two as means over the steps. Unknown values are NaN.
     layers: Array
 
     @classmethod
@@ -34,10 +36,15 @@ class Interval:
         norms = np.concatenate([np.empty(0), *(reading.norms for reading, _ in steps if reading.coverage.measured)])
         finite = np.isfinite(norms)
         scale, lower, upper = (float(value.reshape(-1)[0]) for value in tracker.noise.estimate())
-        rows = np.vstack([latest.layer_sq_norms, latest.layer_variances, margins(tracker.noise).numpy()[:, 1:]])
-        rows = np.where(((tracker.usual > 0) | (latest.layer_sq_norms > 0)) & np.isfinite(rows), rows, np.nan)
+        alike = np.array([(r.layer_sq_norms, r.layer_variances) for r, _ in steps if r.layers == latest.layers])
+        known = np.isfinite(alike)
+        with np.errstate(invalid="ignore"):
+            means = np.where(known, alike, 0).sum(0) / known.sum(0)
+        rows = np.vstack([means, margins(tracker.noise).numpy()[:, 1:]])
+        rows = np.where(((tracker.usual > 0) | (means[0] > 0)) & np.isfinite(rows), rows, np.nan)
         flagged = [outlier for _, outliers in steps for outlier in outliers]
-        return cls(prefix, latest, np.sort(norms[finite]), int((~finite).sum()), flagged, (scale, lower, upper), rows)
+        size, spoiled = max(len(reading.norms) for reading, _ in steps), int((~finite).sum())
+        return cls(prefix, latest, np.sort(norms[finite]), spoiled, flagged, (scale, lower, upper), size, rows)
 
     def quantiles(self) -> list[float]:
         if not len(self.norms):
@@ -58,13 +65,14 @@ class Interval:
             **_noise_tags("", *self.noise),
             "noise_scale_interval/low": self.noise[1] if np.isfinite(self.noise[0]) else np.nan,
             "noise_scale_interval/high": self.noise[2],
-            "batch_size": len(self.latest.norms),
+            "batch_size": self.batch_size,
             "coverage": self.latest.coverage.fraction,
             "outliers": len(self.outliers),
             "nonfinite": self.spoiled,
         }
         names, members = zip(*layers.groups(self.latest.layers), strict=True)
-        sq_norms, variances, *smoothed = layers.fold(self.layers, list(members))
+        latest = np.where(np.isnan(self.layers[:2]), np.nan, [self.latest.layer_sq_norms, self.latest.layer_variances])
+        sq_norms, variances, *smoothed = layers.fold(np.vstack([latest, self.layers[2:]]), list(members))
         for name, norm, variance, noise in zip(
             names, np.sqrt(sq_norms), variances, layers.noise_scales(*smoothed).T, strict=True
         ):
@@ -80,7 +88,7 @@ class Interval:
             "quantiles": self.quantiles(),
             "variance": self.latest.variance,
             "noise": self.noise,
-            "batch_size": len(self.latest.norms),
+            "batch_size": self.batch_size,
             "coverage": self.latest.coverage.fraction,
         }
 

@@ -7,29 +7,30 @@ const REACH = 9;
 let mounted = [];
 
 /** Call `draw(width)` once `element` is on the page, and whenever its width changes. */
-export function whenSized(element, draw, dispose = () => {}) {
+function whenSized(element, draw, dispose = () => {}) {
   let width = 0;
   const observer = new ResizeObserver(() => {
     if (element.clientWidth && element.clientWidth !== width) requestAnimationFrame(() => draw(width));
-    width = element.clientWidth;
+    width = element.clientWidth || width;
   });
   observer.observe(element);
-  mounted.push({ element, dispose: () => (observer.disconnect(), dispose()) });
+  mounted.push({ isGone: () => width > 0 && !element.isConnected, dispose: () => (observer.disconnect(), dispose()) });
   return element;
 }
 
-/** Let go of the charts that have left the page. */
+/** Let go of the charts that have been on the page and have left it. */
 export function sweep() {
-  for (const { element, dispose } of mounted) if (!element.isConnected) dispose();
-  mounted = mounted.filter(({ element }) => element.isConnected);
+  for (const { isGone, dispose } of mounted) if (isGone()) dispose();
+  mounted = mounted.filter(({ isGone }) => !isGone());
 }
 
 /**
  * `lines`: `{label, steps, values, stroke, width, dash, dots}`. One without a width only bounds a band.
  * `bands`: `{between: [upper, lower], fill}`, by index into `lines`.
  * `points`: `{step, value, lines, choose}`. One whose value is null is not finite, and sits at the top.
+ * `floor`: the axis goes no lower.
  */
-export function chart({ label, lines, bands = [], points = [], height = 280 }) {
+export function chart({ label, lines, bands = [], points = [], height = 280, floor = 0 }) {
   const positive = (values) => values.map((value) => (value > 0 ? value : null));
   const data = uPlot.join(lines.map((line) => [line.steps, positive(line.values)]));
   const [first, last] = extent([...data[0], ...points.map((point) => point.step)]);
@@ -43,7 +44,7 @@ export function chart({ label, lines, bands = [], points = [], height = 280 }) {
     cursor: { y: false, points: { show: false } },
     scales: {
       x: { time: false, range: (_, from, to) => (from <= data[0][0] && to >= data[0].at(-1) ? [first - margin, last + margin] : [from, to]) },
-      y: { distr: 3, range: () => [Math.max(low, high / 1e12) / 1.5, high * 1.5] },
+      y: { distr: 3, range: () => [Math.max(low, floor, high / 1e12) / 1.5, high * 1.5] },
     },
     axes: [
       { ...axis, label: "step", size: 28, labelSize: 18, space: 70, incrs: stepIncrements() },

@@ -43,7 +43,8 @@ export async function layers(app) {
 
   function label(row) {
     const above = rows[row.parent]?.path;
-    const name = above && row.path.startsWith(`${above}.`) ? row.path.slice(above.length + 1) : row.path;
+    const own = above && row.path.startsWith(`${above}.`) ? row.path.slice(above.length + 1) : row.path;
+    const name = above && /^\d+$/.test(own) ? `${above.split(".").at(-1)}.${own}` : own;
     const properties = { title: row.path, style: `padding-left: ${14 * ancestors(rows, row).length}px` };
     if (row.layers === 1) return h("span.name.leaf", properties, name);
     const onclick = () => redraw(() => open.delete(row.path) || open.add(row.path));

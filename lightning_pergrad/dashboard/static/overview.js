@@ -50,8 +50,11 @@ function normsCard(app, [{ data, shade, name }, ...others]) {
   }));
   const entries = [["line", shade, others.length ? `median of ${name}` : "median"], ["band", shade, "25–75% and 5–95%"], ["thin", shade, "largest"], ["dot", colour("flag"), `flagged (${whole(points.length)})`]];
   entries.push(...others.map((run) => ["line", run.shade, run.name]));
+  // The smallest norms of a fitted model would squeeze the rest into the top of the chart.
+  const medians = [data, ...others.map((run) => run.data)].flatMap(({ quantiles }) => quantiles[2].filter((median) => median > 0));
+  const floor = medians.length ? Math.min(...medians) / 10 : 0;
   const explanation = "How large each example's gradient is. Click a flagged point to open its step; drag to zoom.";
-  return card("Gradient norms", explanation, chart({ label: "norm", lines, bands, points }), legend(entries));
+  return card("Gradient norms", explanation, chart({ label: "norm", lines, bands, points, floor }), legend(entries));
 }
 
 function noiseCard(runs) {

@@ -7,7 +7,7 @@ const COLUMNS = {
   sample: ["Sample", "Its index in the dataset, or its sample_id"],
   base_index: ["Base index", "Its index in the dataset under the Subset"],
   score: ["Score", "Relative loss, raised where the input is odd. A typical sample has about 1 or less"],
-  cause: ["Suspect", "What looks at fault, if the sample is wrong"],
+  cause: ["Likely fault", "What looks at fault, if the sample is wrong"],
   relative_loss: ["Relative loss", "Its loss, as a multiple of the mean at the time"],
   input_oddness: ["Oddness", "How many deviations its input is from the usual"],
   mean_norm: ["Mean norm", "Its mean gradient norm"],

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_pergrad.reporting import formats, layers
+from lightning_pergrad.reporting.previews import Preview
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+x", "-x", "@x", "\tx", "007", "1e5", "2020-01-02", "TRUE", "SEPT2", "'x"])
+def test_text_that_a_spreadsheet_would_reinterpret_is_marked_and_reads_back(text):
+    assert formats.to_cell(text) == f"'{text}"
+    Path("table.csv").write_text(f'sample,score\n"{formats.to_cell(text)}",1\n')
+    assert [row["sample"] for row in formats.read_samples(Path("table.csv"))] == [text]
+
+
+def test_plain_ids_are_written_as_they_are():
+    assert [formats.to_cell(key) for key in (7, "doc-7", "march.png")] == [7, "doc-7", "march.png"]
+
+
+def test_a_write_that_fails_leaves_the_old_file_alone():
+    def write():
+        with formats.atomically(Path("table.csv")) as file:
+            file.write("half")
+            raise OSError("disk full")
+
+    Path("table.csv").write_text("old")
+    with pytest.raises(OSError, match="disk full"):
+        write()
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"table.csv": "old"}
+
+
+@given(
+    st.lists(
+        st.lists(st.integers(0, 40).map(str), min_size=1, max_size=4).map(".".join),
+        min_size=1,
+        max_size=90,
+        unique=True,
+    )
+)
+def test_groups_are_few_and_hold_each_layer_once(names):
+    groups = layers.groups(tuple(names))
+    assert len(dict(groups)) == len(groups) <= layers.MAX_GROUPS
+    assert sorted(member for _, members in groups for member in members) == list(range(len(names)))
+
+
+def test_a_preview_is_small_and_tells_the_range_of_its_values():
+    preview = Preview.of([torch.linspace(0, 255, 3 * 200 * 100).view(200, 100, 3), torch.tensor(7)], None)
+    assert (preview.content.shape, preview.caption) == ((3, 64, 32), "label 7, values 0 to 255")
+    assert Preview.of({"tokens": torch.arange(3)}, None).content == "0 1 2"
+    with pytest.raises(ValueError, match="preview must return"):
+        Preview.of([], 3)

@@ -1,0 +1,65 @@
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+from torch.utils.data import DataLoader
+
+from examples import cnn, finetune_gpt2, plain_loop, wgan_gp
+from lightning_pergrad import PerGradCallback
+from tests import oracle
+from tests.training import trainer
+
+
+@pytest.fixture
+def tiny_gpt2(tmp_path):
+    words = ByteLevelBPETokenizer()
+    words.train_from_iterator(finetune_gpt2.paragraphs(), 400, special_tokens=["<end>"], show_progress=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words._tokenizer, eos_token="<end>").save_pretrained(tmp_path)
+    config = transformers.GPT2Config(vocab_size=400, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def assert_measured(measurement, size):
+    assert measurement.norms.shape == (size,)
+    assert measurement.variance > 0
+    assert measurement.uncovered == {}
+
+
+@pytest.mark.parametrize("example", [cnn, plain_loop])
+def test_an_example_on_digits(example):
+    last = example.main(steps=12).last
+    assert_measured(last, 64)
+    assert len(last.sample_ids) == 64
+
+
+def test_the_wgan_example():
+    critic, generator = wgan_gp.main(steps=6).by_optimizer.values()
+    assert_measured(critic, 64)
+    assert_measured(generator, 64)
+
+
+def test_the_gpt2_example(tiny_gpt2):
+    last = finetune_gpt2.main(tiny_gpt2, steps=6).last
+    assert_measured(last, 8)
+    assert len(last.sample_ids) == 8
+
+
+def test_gpt2_with_padding_and_its_own_mean_over_tokens_matches_the_oracle(tiny_gpt2):
+    class Seeded(finetune_gpt2.LanguageModel):
+        def training_step(self, batch):
+            torch.manual_seed(1)
+            return super().training_step(batch)
+
+    def terms(model, tokens, mask, labels):
+        each = F.cross_entropy(model(tokens, attention_mask=mask).logits[:, :-1].mT, labels[:, 1:], reduction="none")
+        return each.sum(1) * len(tokens) / mask[:, 1:].sum()
+
+    tokens, mask = torch.randint(400, (5, 5)), (torch.arange(5) < torch.tensor([[5], [2], [4], [5], [3]])).long()
+    batch = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
+    rows = oracle.flat(oracle.per_example(Seeded(tiny_gpt2).model, tuple(batch.values()), terms))
+    trainer([callback := PerGradCallback(strict=True)]).fit(Seeded(tiny_gpt2), DataLoader([batch], None))
+    oracle.assert_close(callback.last.norms, rows.norm(dim=1))
+    oracle.assert_close(callback.last.variance, rows.var(0).sum())
+    assert "mean over targets" in callback.last.coupled[0]

@@ -1,0 +1,12 @@
+import numpy as np
+
+from lightning_pergrad.tracking.reading import Coverage, Reading
+
+
+def reading(norms, step=0, **known):
+    """A step that has only these norms and whatever else is given."""
+    unknown = np.full(len(norms), np.nan)
+    fields = dict.fromkeys(("weights", "losses", "targets", "errors", "levels", "roughness"), unknown)
+    fields |= dict.fromkeys(("layer_sq_norms", "layer_variances", "layer_signals"), np.ones(1))
+    fields |= {"ids": None, "layers": ("all",), "variance": 1.0, "signal": 1.0, "no_variance": None}
+    return Reading(step, step, 0, Coverage(1, {}, {}, ()), False, norms=np.asarray(norms, float), **fields | known)
