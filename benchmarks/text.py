@@ -37,7 +37,8 @@ def against_the_oracle(loader):
     L.Trainer(max_steps=1, callbacks=[callback], **QUIET).fit(Seeded(MODEL), DataLoader([batch], None))
     model, targets = LanguageModel(MODEL).model, batch["labels"][:, 1:]
     torch.manual_seed(1)
-    losses = F.cross_entropy(model(**batch).logits[:, :-1].mT, targets, reduction="none").sum(1)
+    logits = model(**batch).logits[:, :-1].flatten(0, 1)
+    losses = F.cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets).sum(1)
     norms = []
     for term in losses * len(losses) / (targets != -100).sum():
         grads = torch.autograd.grad(term, list(model.parameters()), retain_graph=True)

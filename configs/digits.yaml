@@ -9,6 +9,7 @@ data:
   init_args:
     batch_size: 64
     wrong_labels: 40
+    unscaled: 1
 trainer:
   max_epochs: 30
   log_every_n_steps: 10

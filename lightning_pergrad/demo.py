@@ -16,18 +16,21 @@ class Digits(LightningDataModule):
     Args:
         batch_size: The number of examples in a batch.
         wrong_labels: Give this many samples another digit's label.
+        unscaled: Leave the pixels of this many of those in their raw range, 16 times too large.
     """
 
-    def __init__(self, batch_size: int = 64, wrong_labels: int = 0) -> None:
+    def __init__(self, batch_size: int = 64, wrong_labels: int = 0, unscaled: int = 0) -> None:
         super().__init__()
         check_count("batch_size", batch_size, 1)
         check_count("wrong_labels", wrong_labels, 0)
+        check_count("unscaled", unscaled, 0)
         digits, generator = load_digits(), torch.Generator().manual_seed(0)
         images, labels = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target)
         if wrong_labels > len(labels):
             raise ValueError(f"wrong_labels must be at most {len(labels)}, not {wrong_labels}.")
         chosen = torch.randperm(len(labels), generator=generator)[:wrong_labels]
         labels[chosen] = (labels[chosen] + torch.randint(1, 10, chosen.shape, generator=generator)) % 10
+        images[chosen[:unscaled]] *= 16
         self.batch_size, self.dataset = batch_size, TensorDataset(images, labels)
         #: The samples whose labels are wrong.
         self.planted = set(chosen.tolist())

@@ -20,7 +20,7 @@ from lightning_pergrad.reporting import formats
 
 _DEMO = [
     *("--model", "lightning_pergrad.demo.Classifier", "--data", "lightning_pergrad.demo.Digits"),
-    *("--data.wrong_labels", "40", "--seed_everything", "0"),
+    *("--data.wrong_labels", "40", "--data.unscaled", "1", "--seed_everything", "0"),
     *("--trainer.max_epochs", "30", "--trainer.log_every_n_steps", "10", "--trainer.devices", "1"),
 ]
 

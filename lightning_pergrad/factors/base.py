@@ -113,17 +113,22 @@ class Fusable(Factor):
 
     def sq_norms(self) -> Tensor:
         if self._sq_norms is None:
-            self._sq_norms = super().sq_norms() if self.forms_gradients() else self.implicit_sq_norms()
+            self._sq_norms = self.formed(summed=False)[0] if self.forms_gradients() else self.implicit_sq_norms()
         return self._sq_norms
 
     def fuse(self) -> Tensor:
         """Form the gradients once: remember their norms and return their sum."""
-        norms, total = [], None
+        self._sq_norms, total = self.formed(summed=True)
+        return total
+
+    def formed(self, summed: bool) -> tuple[Tensor, ...]:
+        """The squared norms, from a chunk of gradients at a time, and after them the sum if it is to be `summed`."""
+        norms: list[Tensor] = []
+        totals: list[Tensor] = []
         for examples in self.chunks():
             block = self.dense(examples)
             norms.append(row_sq_norms(block))
-            part = block[0] if len(block) == 1 else block.sum(0)
-            total = part if total is None else total.add_(part)
-        assert total is not None
-        self._sq_norms = join(norms)
-        return total
+            if summed:
+                part = block[0] if len(block) == 1 else block.sum(0)
+                totals = [totals[0].add_(part) if totals else part]
+        return join(norms), *totals

@@ -1,9 +1,12 @@
 """The factor of a matrix product: a sum of outer products for each example."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from lightning_pergrad.factors.base import Fusable, join, row_sq_norms, spans, widen
+from lightning_pergrad.factors.race import faster
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -47,6 +50,19 @@ class Outer(Fusable):
 
     def forms_gradients(self) -> bool:
         return self.positions > 1 and self.positions * (self.height + self.width) >= self.height * self.width
+
+    def formed(self, summed: bool) -> tuple[Tensor, ...]:
+        left, right, plain = self.left[:, 0], self.right[:, 0], functools.partial(super().formed, summed)
+        if not left.is_cuda or self.groups > 1 or left.dtype != right.dtype or left.dtype == torch.float64:
+            return plain()
+
+        def with_triton() -> tuple[Tensor, ...]:
+            from lightning_pergrad.factors import triton_outer  # Triton is optional.
+
+            return triton_outer.reduce(left, right)[: 1 + summed]
+
+        key = self.blocks, left.dtype, self.device, summed
+        return faster(key, plain, with_triton, tolerance=5e-3 if torch.backends.cuda.matmul.allow_tf32 else 1e-4)
 
     def implicit_sq_norms(self) -> Tensor:
         if self.positions == 1:

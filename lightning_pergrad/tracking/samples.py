@@ -12,8 +12,8 @@ from lightning_pergrad.tracking.reading import Array, Reading, SampleId
 #: A row has these sums over a sample's visits, in single precision.
 _VISITS, _FLAGS, _ERROR, _NORM, _LEVEL, _ROUGHNESS = range(6)
 _WIDTH = 6
-#: Ids from zero up to this index an array directly.
-_DIRECT = 16_000_000
+#: Ids from zero up to this index arrays directly, in pages, so that growing never copies more than one.
+_DIRECT, _PAGE = 15_000_000, 1_000_000
 #: Other ids go through a dictionary, which drops its lower half by score when it holds this many.
 _KEYED = 200_000
 _CHUNK = 1 << 18
@@ -49,13 +49,13 @@ class SampleTable:
     """`score = relative error × (1 + excess oddness)`: a wrong label has the first, and a corrupt input the second."""
 
     def __init__(self) -> None:
-        self._direct: Array = np.zeros((0, _WIDTH), np.float32)
+        self._pages: dict[int, Array] = {}
         self._keyed: Array = np.zeros((0, _WIDTH), np.float32)
         self._slots: dict[SampleId, int] = {}
 
     def __len__(self) -> int:
         """The number of rows, some of which may be unvisited."""
-        return len(self._direct) + len(self._slots)
+        return sum(map(len, self._pages.values())) + len(self._slots)
 
     def add(self, reading: Reading, errors: Array, flagged: list[int]) -> None:
         """Count a visit to each of a step's samples."""
@@ -71,10 +71,16 @@ class SampleTable:
         ids, rows = reading.ids[counted], rows[counted]
         direct = np.zeros(len(ids), bool) if ids.dtype == object else (ids >= 0) & (ids < _DIRECT)
         if direct.any():
-            _grow(self._direct, int(ids[direct].max()) + 1, _DIRECT)
-            np.add.at(self._direct, ids[direct], rows[direct])
+            self._add_direct(ids[direct], rows[direct])
         if not direct.all():
             self._add_keyed(ids[~direct].tolist(), rows[~direct])
+
+    def _add_direct(self, ids: Array, rows: Array) -> None:
+        pages, places = np.divmod(ids, _PAGE)
+        for number in np.flatnonzero(np.bincount(pages)).tolist():
+            own = pages == number
+            page = self._pages[number] = _grown(self._pages.get(number), int(places[own].max()) + 1, _PAGE)
+            _add_rows(page, places[own], rows[own])
 
     def _add_keyed(self, ids: list[SampleId], rows: Array) -> None:
         if len(self._slots) >= _KEYED:
@@ -83,8 +89,8 @@ class SampleTable:
             self._slots = {known[old]: new for new, old in enumerate(kept.tolist())}
             self._keyed = self._keyed[kept]
         slots = [self._slots.setdefault(key, len(self._slots)) for key in ids]
-        _grow(self._keyed, len(self._slots), _KEYED)
-        np.add.at(self._keyed, slots, rows)
+        self._keyed = _grown(self._keyed, len(self._slots), _KEYED)
+        _add_rows(self._keyed, np.array(slots), rows)
 
     def rank(self, count: int) -> Ranking:
         """The `count` most suspect samples."""
@@ -96,50 +102,59 @@ class SampleTable:
                 best = np.argpartition(-scores, count)[:count]
                 places, scores = places[best], scores[best]
         order = np.lexsort((places, -scores))
-        places, split, keys = places[order], len(self._direct), list(self._slots)
-        rows = np.empty((len(places), _WIDTH), np.float32)
-        rows[places < split] = self._direct[places[places < split]]
-        rows[places >= split] = self._keyed[places[places >= split] - split]
-        ids: list[SampleId] = [place if place < split else keys[place - split] for place in places.tolist()]
+        places, rows, keys = places[order], np.empty((len(places), _WIDTH), np.float32), list(self._slots)
+        for start, chunk in self._chunks():
+            inside = (start <= places) & (places < start + len(chunk))
+            rows[inside] = chunk[places[inside] - start]
+        ids: list[SampleId] = [place if place < _DIRECT else keys[place - _DIRECT] for place in places.tolist()]
         visits, flags = rows[:, _VISITS], rows[:, _FLAGS]
         errors, norms = rows[:, _ERROR] / visits, rows[:, _NORM] / visits
         return Ranking(ids, scores[order], errors, _oddness(rows, scales), norms, visits.astype(int), flags.astype(int))
 
     def _chunks(self) -> Iterator[tuple[int, Array]]:
-        for start in range(0, len(self._direct), _CHUNK):
-            yield start, self._direct[start : start + _CHUNK]
-        yield len(self._direct), self._keyed[: len(self._slots)]
+        """Every row, in runs, each with the place of its first. Keyed rows are placed after all direct ones."""
+        for number, page in self._pages.items():
+            for start in range(0, len(page), _CHUNK):
+                yield number * _PAGE + start, page[start : start + _CHUNK]
+        yield _DIRECT, self._keyed[: len(self._slots)]
 
     def _scales(self) -> Array:
         """For both descriptions of an input, the 10th, 50th and 90th percentile over a part of the samples."""
         stride = 1 + len(self) // _CHUNK
-        rows = np.concatenate([rows[rows[:, _VISITS] > 0][::stride] for _, rows in self._chunks()])
+        rows = np.concatenate([rows[np.flatnonzero(rows[:, _VISITS])[::stride]] for _, rows in self._chunks()])
         columns = (values[np.isfinite(values)] for values in _inputs(rows).T)
         return np.array([np.quantile(x, [0.1, 0.5, 0.9]) if len(x) else [np.nan] * 3 for x in columns]).T
 
     def state(self) -> dict[str, Any]:
-        visited = np.flatnonzero(self._direct[:, _VISITS]).astype(np.int32)
+        visited = {number: np.flatnonzero(page[:, _VISITS]) for number, page in sorted(self._pages.items())}
+        indices = np.concatenate([[], *(number * _PAGE + places for number, places in visited.items())])
+        rows = np.concatenate([self._keyed[:0], *(self._pages[number][places] for number, places in visited.items())])
         return {
-            "indices": torch.from_numpy(visited),
-            "indexed": torch.from_numpy(self._direct[visited]),
+            "indices": torch.from_numpy(indices.astype(np.int32)),
+            "indexed": torch.from_numpy(rows),
             "keys": list(self._slots),
             "keyed": torch.tensor(self._keyed[: len(self._slots)]),
         }
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "SampleTable":
-        table, indices = cls(), state["indices"].numpy(force=True)
-        _grow(table._direct, int(indices.max(initial=-1)) + 1, _DIRECT)
-        table._direct[indices] = state["indexed"].numpy(force=True)
+        table = cls()
+        for ids, rows in zip(state["indices"].split(_CHUNK), state["indexed"].split(_CHUNK), strict=True):
+            table._add_direct(ids.numpy(force=True), rows.numpy(force=True))
         table._slots = {key: slot for slot, key in enumerate(state["keys"])}
         table._keyed = state["keyed"].numpy(force=True).copy()
         return table
 
 
-def _grow(rows: Array, needed: int, limit: int) -> None:
-    """In place, so that the old and the new array never exist side by side."""
-    if needed > len(rows):
-        rows.resize((max(needed, min(limit, len(rows) * 9 // 8)), _WIDTH), refcheck=False)
+def _grown(rows: Array | None, needed: int, limit: int) -> Array:
+    rows = np.zeros((0, _WIDTH), np.float32) if rows is None else rows
+    missing = max(needed, min(limit, 2 * len(rows))) - len(rows)
+    return np.pad(rows, ((0, missing), (0, 0))) if needed > len(rows) else rows
+
+
+def _add_rows(table: Array, places: Array, rows: Array) -> None:
+    """NumPy's fast path for repeated indices takes only flat arrays."""
+    np.add.at(table.reshape(-1), (places[:, None] * _WIDTH + np.arange(_WIDTH)).ravel(), rows.ravel())
 
 
 def _inputs(rows: Array) -> Array:

@@ -15,7 +15,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 def data():
     spiked = dataset(320)
-    spiked.tensors[0][300] = 0
+    spiked.tensors[0][300] *= 1000
+    spiked.tensors[0][301], spiked.tensors[1][300:302] = spiked.tensors[0][300], torch.tensor([0, 1])
     return DataLoader(spiked, 16)
 
 
@@ -24,7 +25,7 @@ def run(callbacks, epochs, ckpt_path=None):
     saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
     options = {"max_epochs": epochs, "enable_checkpointing": True, "log_every_n_steps": 7}
     trainer([*callbacks, saver], **options).fit(
-        Task(optimizer=lambda p: torch.optim.SGD(p, 1e-3)), data(), ckpt_path=ckpt_path
+        Task(torch.nn.Linear(6, 3), lambda p: torch.optim.SGD(p, 1e-5)), data(), ckpt_path=ckpt_path
     )
 
 
@@ -68,7 +69,7 @@ def test_state_of_format_1_opens_whole():
     assert again["dossiers"] == stored["dossiers"]
     assert torch.equal(again["samples"]["indexed"], stored["samples"]["indexed"])
     assert torch.equal(again["trackers"][0]["noise"], stored["trackers"][0]["noise"])
-    assert callback.noise_scales()[""][1] > 0
+    assert list(callback.noise_scales()) == ["", "1", "3"]
 
 
 def test_state_of_a_later_format_is_named():

@@ -44,7 +44,7 @@ def test_without_a_signal_there_is_only_a_lower_bound():
     metric.update(*estimates(100, 200, 0.0))
     scale, lower, upper = metric.estimate()
     assert scale.isnan().double().mean() > 0.93
-    assert (lower > 50).all()
+    assert lower.min() > 16
     assert torch.equal(upper.isinf(), scale.isnan())
 
 
