@@ -25,7 +25,7 @@ class Tracker:
         self._unmerged: list[Reading] = []
         #: Each layer's usual mean squared norm. It is zero for one that was never measured.
         self.usual: Array = np.zeros(len(layers))
-        self._usual_error, self._examples = 0.0, 0
+        self._usual_error, self._usual_gain, self._examples = 0.0, 0.0, 0
 
     @property
     def noise(self) -> NoiseScale:
@@ -36,22 +36,31 @@ class Tracker:
             self._noise.update(torch.from_numpy(variances), torch.from_numpy(signals))
         return self._noise
 
-    def add(self, reading: Reading) -> tuple[list[Outlier], Array]:
-        """The step's outliers, and each example's error as a multiple of what is usual at this stage of training."""
+    def add(self, reading: Reading) -> list[Outlier]:
+        """Take in a step, and return its outliers."""
         if reading.layers != self.layers:
             self._relabel(reading.layers)
         self._unmerged.append(reading)
         outliers = self.detector.flag(reading)
-        errors = next((x for x in (reading.losses, reading.errors) if not np.isnan(x).all()), reading.norms)
-        finite = np.isfinite(errors) & np.isfinite(reading.norms)
-        if finite.all() and not (outliers and self._examples):
+        errors, sq_norms = _errors(reading), np.where(np.isfinite(reading.layer_sq_norms), reading.layer_sq_norms, 0)
+        if np.isfinite(errors + reading.norms).all() and not (outliers and self._examples):
             self._examples = min(self._examples + len(errors), max(_MEMORY, 8 * len(errors)))
-            rate = len(errors) / self._examples
+            rate, gains = len(errors) / self._examples, _gains(reading)
             self._usual_error += rate * (float(errors.mean()) - self._usual_error)
-            self.usual += rate * (np.nan_to_num(reading.layer_sq_norms, posinf=0) - self.usual)
-        elif outliers:
-            self.usual = np.where(self.usual > 0, self.usual, np.nan_to_num(reading.layer_sq_norms, posinf=0))
-        return outliers, errors / self._usual_error if self._usual_error > 0 else errors * np.nan
+            if (known := np.isfinite(gains)).any():
+                self._usual_gain += rate * (float(gains[known].mean()) - self._usual_gain)
+            self.usual += rate * (sq_norms - self.usual)
+        else:
+            self.usual = np.where(self.usual > 0, self.usual, sq_norms)
+        return outliers
+
+    def relative(self, reading: Reading) -> tuple[Array, Array]:
+        """Each example's error as a multiple of what is usual at this stage of training, and the level of its input.
+
+        Tokens have no level. In its place comes the gain, which is high where the targets' gradients all agree.
+        """
+        levels = _gains(reading) / (self._usual_gain or np.nan) if np.isnan(reading.levels[0]) else reading.levels
+        return _errors(reading) / (self._usual_error or np.nan), levels
 
     def _relabel(self, layers: tuple[str, ...]) -> None:
         """The model gained or lost layers. Those that stay keep their statistics."""
@@ -68,6 +77,7 @@ class Tracker:
             "noise": self.noise.sums.clone(),
             "usual": torch.tensor(self.usual),
             "usual_error": self._usual_error,
+            "usual_gain": self._usual_gain,
             "examples": self._examples,
             "recent_norms": torch.tensor(self.detector.norms),
             "recent_targets": torch.tensor(self.detector.targets),
@@ -77,7 +87,18 @@ class Tracker:
     def restore(cls, state: dict[str, Any]) -> "Tracker":
         tracker = cls(state["layers"])
         tracker._noise.sums = state["noise"].cpu().clone()
-        tracker._usual_error, tracker._examples = state["usual_error"], state["examples"]
+        tracker._usual_error, tracker._usual_gain = state["usual_error"], state["usual_gain"]
+        tracker._examples = state["examples"]
         arrays = (state[key].numpy(force=True).copy() for key in ("usual", "recent_norms", "recent_targets"))
         tracker.usual, tracker.detector.norms, tracker.detector.targets = arrays
         return tracker
+
+
+def _errors(reading: Reading) -> Array:
+    """The best of what the graph told about how wrong the model is."""
+    return next((x for x in (reading.losses, reading.errors) if not np.isnan(x).all()), reading.norms)
+
+
+def _gains(reading: Reading) -> Array:
+    """The norm of the whole gradient over that of the gradient at the output."""
+    return np.asarray(reading.norms / np.where(reading.errors > 0, reading.errors, np.nan))

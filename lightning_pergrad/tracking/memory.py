@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from lightning_pergrad.tracking.dossiers import Dossiers
 from lightning_pergrad.tracking.gradients import Tracker
 from lightning_pergrad.tracking.outliers import Outlier
@@ -30,10 +32,11 @@ class Memory:
         """Take in one step."""
         if reading.optimizer not in self.trackers:
             self.trackers[reading.optimizer] = Tracker(reading.layers)
-        outliers, errors = self.trackers[reading.optimizer].add(reading)
-        self.backlog.append((reading, outliers))
-        if scores_samples and reading.coverage.measured:
-            self.samples.add(reading, errors, [outlier.position for outlier in outliers])
+        tracker = self.trackers[reading.optimizer]
+        with np.errstate(all="ignore"):
+            self.backlog.append((reading, outliers := tracker.add(reading)))
+            if scores_samples and reading.coverage.measured and reading.ids is not None:
+                self.samples.add(reading, *tracker.relative(reading), [outlier.position for outlier in outliers])
 
     def noise_scales(self, optimizer: int) -> dict[str, tuple[float, float, float]]:
         """The noise scale and the ends of its interval, for the model as `""` and for each layer that was measured."""

@@ -65,10 +65,11 @@ class NoiseScale(Metric):
         """
         v, s, freedom, c_vv, c_ss, c_vs = self._means()
         # The interval holds each ratio r with (v − rs)² ≤ t² Var(v − rs), which is ar² − 2br + c ≤ 0.
-        t2 = _student(freedom).square()
+        # A negative mean signal counts as zero, or the interval could be empty.
+        t2, s = _student(freedom).square(), s.clamp(min=0)
         a, b, c = s * s - t2 * c_ss, v * s - t2 * c_vs, v * v - t2 * c_vv
         root = (b * b - a * c).clamp(min=0).sqrt()
-        resolved = (a > 0) & (s > 0)
+        resolved = a > 0
         lower = torch.where(c > 0, c / (b + root), 0).clamp(min=0).nan_to_num(0, posinf=0)
         results = torch.where(resolved, v / s, torch.nan), lower, torch.where(resolved, (b + root) / a, torch.inf)
         scale, lower, upper = (torch.where(freedom > 0.5, x, torch.nan).squeeze(0) for x in results)

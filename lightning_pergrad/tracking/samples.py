@@ -46,7 +46,7 @@ class Ranking:
 
 
 class SampleTable:
-    """`score = relative error × (1 + excess oddness)`: a wrong label has the first, and a corrupt input the second."""
+    """The score is the relative error, raised by oddness: a wrong label has the first, and a corrupt input both."""
 
     def __init__(self) -> None:
         self._pages: dict[int, Array] = {}
@@ -57,7 +57,7 @@ class SampleTable:
         """The number of rows, some of which may be unvisited."""
         return sum(map(len, self._pages.values())) + len(self._slots)
 
-    def add(self, reading: Reading, errors: Array, flagged: list[int]) -> None:
+    def add(self, reading: Reading, errors: Array, levels: Array, flagged: list[int]) -> None:
         """Count a visit to each of a step's samples."""
         if reading.ids is None or reading.overflow:
             return
@@ -66,7 +66,7 @@ class SampleTable:
         sound = np.isfinite(reading.norms) & np.isfinite(errors)
         with np.errstate(over="ignore"):
             rows[:, _ERROR] = np.where(sound, np.minimum(errors, _SPOILED), _SPOILED)
-            rows[:, _NORM], rows[:, _LEVEL], rows[:, _ROUGHNESS] = reading.norms, reading.levels, reading.roughness
+            rows[:, _NORM], rows[:, _LEVEL], rows[:, _ROUGHNESS] = reading.norms, levels, reading.roughness
         counted = sound | (rows[:, _FLAGS] > 0)
         ids, rows = reading.ids[counted], rows[counted]
         direct = np.zeros(len(ids), bool) if ids.dtype == object else (ids >= 0) & (ids < _DIRECT)
@@ -172,5 +172,6 @@ def _oddness(rows: Array, scales: Array) -> Array:
 
 
 def _score(rows: Array, scales: Array) -> Array:
-    excess = np.maximum(_oddness(rows, scales) - _ODD, 0)
-    return np.asarray(rows[:, _ERROR] / rows[:, _VISITS] * (1 + excess), np.float32)
+    errors, excess = rows[:, _ERROR] / rows[:, _VISITS], np.maximum(_oddness(rows, scales) - _ODD, 0)
+    # A passage of one repeated token is odd and yet easy, so a small error must not cancel its oddness.
+    return np.asarray(errors + excess * np.maximum(errors, 1), np.float32)

@@ -10,7 +10,7 @@ from tests.tracking.readings import reading
 
 
 def visit(table, ids, errors, **known):
-    table.add(reading(np.ones(len(ids)), ids=ids, **known), np.asarray(errors, float), [])
+    table.add(reading(np.ones(len(ids)), ids=ids, **known), np.asarray(errors, float), np.ones(len(ids)), [])
 
 
 @given(st.lists(st.lists(st.tuples(st.sampled_from([0, 3, 700, -1, 2**62]), st.floats(0, 10)), min_size=1), min_size=1))
