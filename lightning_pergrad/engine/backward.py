@@ -22,6 +22,7 @@ from lightning_pergrad.ownership.owners import NOBODY, uniform
 from lightning_pergrad.ownership.tracer import Tracer
 
 Grads = Sequence[Tensor | None]
+_AS_IS = contextlib.nullcontext()
 _APART = "it is used apart from every example"
 
 
@@ -38,9 +39,13 @@ class Context:
     fit: Fit | None
 
 
-@contextlib.contextmanager
-def measuring() -> Iterator[None]:
+def measuring() -> contextlib.AbstractContextManager[None]:
     """Our arithmetic joins no graph and keeps its precision, whatever the caller of backward has switched on."""
+    return _switched_off() if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() else _AS_IS
+
+
+@contextlib.contextmanager
+def _switched_off() -> Iterator[None]:
     with torch.no_grad(), torch._C._DisableAutocast():
         yield
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_pergrad.engine.plan import Kind, Site
 from lightning_pergrad.engine.saved import Unmeasurable, peeking
 from lightning_pergrad.factors import widen
 from lightning_pergrad.factors.base import row_sq_norms
-from lightning_pergrad.ownership.owners import Owners
+from lightning_pergrad.ownership.owners import Owners, in_order
 from lightning_pergrad.rules.rows import row_owners, sort_rows
 from lightning_pergrad.rules.use import saved_value
 
@@ -23,7 +23,7 @@ class Fit:
 
     #: The squared norm of the gradient at the output of the last layer that is trained.
     sq_error: Tensor | None = None
-    #: The mean cross-entropy over the example's targets, and their number.
+    #: The sum of the cross-entropy over the example's targets, and their number.
     loss: Tensor | None = None
     targets: Tensor | None = None
 
@@ -43,10 +43,8 @@ class Fit:
             return
         if log_probs.ndim < 2 or (owners := row_owners(scores, (0, *range(2, log_probs.ndim)))) is None:
             return
-        counted = target != ignored
-        losses = -widen(log_probs.gather(1, (target * counted).unsqueeze(1)).squeeze(1))
-        total, self.targets = (_per_example(x, owners, size) for x in (torch.where(counted, losses, 0), counted))
-        self.loss = None if total is None or self.targets is None else total / self.targets.clamp(min=1)
+        losses = widen(F.nll_loss(log_probs, target, ignore_index=ignored, reduction="none"))
+        self.loss, self.targets = _per_example(losses, owners, size), _per_example(target != ignored, owners, size)
 
 
 def class_loss_site(sites: Sequence[Site]) -> Site | None:
@@ -56,4 +54,6 @@ def class_loss_site(sites: Sequence[Site]) -> Site | None:
 
 
 def _per_example(values: Tensor, owners: Owners | None, size: int) -> Tensor | None:
+    if values.ndim == 1 and owners == in_order(size, 1):
+        return values
     return None if owners is None else sort_rows(owners, tuple(values.shape), size).arrange(values, values.ndim).sum(1)

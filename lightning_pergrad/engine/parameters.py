@@ -41,11 +41,19 @@ def gradients_aside(tensors: Mapping[str, Tensor]) -> Iterator[None]:
             tensor.grad = grad
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def plain_name(name: str) -> str:
     """A name without the levels that PyTorch's wrappers insert."""
     for wrapper in ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."):
         name = name.replace(wrapper, "")
     return name
+
+
+def _accumulator(leaf: Tensor) -> Any:
+    if not torch.is_grad_enabled():
+        with torch.enable_grad():
+            return _accumulator(leaf)
+    return leaf.view_as(leaf).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
 
 
 def layer_of(name: str) -> str:
@@ -92,8 +100,7 @@ class Parameters:
         """Hook the node that accumulates into `leaf`. Holding the node makes the forward pass reuse it."""
         if id(leaf) in self._hooks or not leaf.requires_grad or is_sharded(leaf) or nn.parameter.is_lazy(leaf):
             return
-        with torch.enable_grad():
-            node = torch.autograd.graph.get_gradient_edge(leaf).node
+        node = _accumulator(leaf)
         self.nodes.append(node)
         self._hooks[id(leaf)] = [node.register_prehook(functools.partial(self._before, leaf))]
         if self._on_layer is not None:

@@ -24,7 +24,8 @@ class Snapshot:
 
 def stacked(tensors: list[Tensor]) -> Tensor:
     """Stack results of parameters that may be on several devices."""
-    return torch.stack([tensor.to(tensors[0].device) for tensor in tensors])
+    device = tensors[0].device
+    return torch.stack([tensor if tensor.device == device else tensor.to(device) for tensor in tensors])
 
 
 class Results(ABC):

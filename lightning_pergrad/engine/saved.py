@@ -38,10 +38,13 @@ def _holders(node: Any) -> Iterator[Any]:
                 raise Unmeasurable("its inputs were saved through saved_tensors_hooks that may not unpack twice")
 
 
-@contextlib.contextmanager
-def peeking(node: Any) -> Iterator[None]:
+def peeking(node: Any) -> contextlib.AbstractContextManager[None]:
     """Within this block the node's saved tensors may be read any number of times."""
-    holders = list(_holders(node))
+    return _unspent(holders) if (holders := list(_holders(node))) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _unspent(holders: list[Any]) -> Iterator[None]:
     for holder in holders:
         holder.handles = _Unspent(holder.handles)
     try:

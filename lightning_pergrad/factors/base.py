@@ -11,24 +11,33 @@ _CPU_CHUNK = 1 << 20
 _ACCELERATOR_CHUNK = 1 << 25
 # A float32 norm loses digits over millions of terms, so long vectors are summed in runs.
 _RUN = 1 << 12
+# MKL spreads a dot product over enough accumulators for longer ones.
+_DOT = 1 << 20 if torch.backends.mkl.is_available() else _RUN
+_WIDE = (torch.float32, torch.float64)
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which sums over `tensor` are accumulated."""
-    return torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.dtype if tensor.dtype in _WIDE else torch.promote_types(tensor.dtype, torch.float32)
 
 
 def widen(tensor: Tensor) -> Tensor:
     """`tensor` in at least single precision."""
-    return tensor.to(wide_dtype(tensor))
+    return tensor if tensor.dtype in _WIDE else tensor.to(wide_dtype(tensor))
+
+
+def row_norms(rows: Tensor) -> Tensor:
+    """Norms along the last dimension."""
+    if rows.shape[-1] > 4 * _RUN:
+        return row_sq_norms(rows).sqrt_()
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=wide_dtype(rows))
+    return norms
 
 
 def row_sq_norms(rows: Tensor) -> Tensor:
     """Squared norms along the last dimension."""
-    dtype, width = wide_dtype(rows), rows.shape[-1]
-    if width <= 4 * _RUN:
-        norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=dtype)
-        return norms.square_()
+    if (width := rows.shape[-1]) <= 4 * _RUN:
+        return row_norms(rows).square_()
     whole = width - width % _RUN
     runs = row_sq_norms(rows[..., :whole].unflatten(-1, (-1, _RUN))).sum(-1)
     return runs if whole == width else runs + row_sq_norms(rows[..., whole:])
@@ -40,7 +49,8 @@ def squared_norm(tensor: Tensor) -> Tensor:
         tensor = tensor.coalesce().values()
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return row_sq_norms(tensor.reshape(-1))
+    flat = tensor.reshape(-1)
+    return torch.dot(flat, flat) if flat.dtype in _WIDE and len(flat) <= _DOT else row_sq_norms(flat)
 
 
 def spans(count: int, cost: int, device: torch.device) -> Iterator[slice]:

@@ -12,7 +12,8 @@ class Dense(Factor):
     """The gradients themselves, `[B, ...]`: right for biases and other small tensors."""
 
     def __init__(self, gradients: Tensor) -> None:
-        self.rows = widen(gradients.reshape(len(gradients), gradients.numel() // len(gradients)))
+        size = gradients.shape[0]
+        self.rows = widen(gradients if gradients.ndim == 2 else gradients.reshape(size, gradients.numel() // size))
         self.size, self.numel = self.rows.shape
         self.device = gradients.device
 

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.base import Fusable, join, row_sq_norms, spans, widen
+from lightning_pergrad.factors.base import Fusable, join, row_norms, spans, widen
 from lightning_pergrad.factors.race import faster
 
 
@@ -14,8 +14,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == b.dtype and a.dtype.itemsize == 2 and a.is_cuda and hasattr(torch.ops.aten.bmm, "dtype"):
         flat: Tensor = torch.ops.aten.bmm.dtype(a.flatten(0, -3), b.flatten(0, -3), torch.float32)
         return flat.view(*a.shape[:-1], b.shape[-1])
-    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
-    return a.to(dtype) @ b.to(dtype)
+    a, b = widen(a), widen(b)
+    return a @ b if a.dtype == b.dtype else a.double() @ b.double()
 
 
 class Outer(Fusable):
@@ -26,7 +26,7 @@ class Outer(Fusable):
     """
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
-        self.left, self.right = (side.unsqueeze(1) if side.ndim == 3 else side for side in (left, right))
+        self.left, self.right = (left.unsqueeze(1), right.unsqueeze(1)) if left.ndim == 3 else (left, right)
         self.size, self.groups, self.positions, self.height = self.left.shape
         self.width = right.shape[-1]
         self.numel, self.device = self.groups * self.height * self.width, left.device
@@ -52,21 +52,22 @@ class Outer(Fusable):
         return self.positions > 1 and self.positions * (self.height + self.width) >= self.height * self.width
 
     def formed(self, summed: bool) -> tuple[Tensor, ...]:
-        left, right, plain = self.left[:, 0], self.right[:, 0], functools.partial(super().formed, summed)
+        left, right, plain = self.left, self.right, functools.partial(super().formed, summed)
         if not left.is_cuda or self.groups > 1 or left.dtype != right.dtype or left.dtype == torch.float64:
             return plain()
 
         def with_triton() -> tuple[Tensor, ...]:
             from lightning_pergrad.factors import triton_outer  # Triton is optional.
 
-            return triton_outer.reduce(left, right)[: 1 + summed]
+            return triton_outer.reduce(left[:, 0], right[:, 0])[: 1 + summed]
 
         key = self.blocks, left.dtype, self.device, summed
         return faster(key, plain, with_triton, tolerance=5e-3 if torch.backends.cuda.matmul.allow_tf32 else 1e-4)
 
     def implicit_sq_norms(self) -> Tensor:
         if self.positions == 1:
-            return (row_sq_norms(self.left) * row_sq_norms(self.right)).sum((1, 2))
+            squares = (row_norms(self.left) * row_norms(self.right)).square_()
+            return squares.view(self.size) if self.groups == 1 else squares.sum((1, 2))
         # Rounding can take a sum of signed terms just below zero.
         return self.inner(self).clamp_(min=0)
 

@@ -120,7 +120,7 @@ class PerGradCallback(_EitherCallback):
 
         if self._settings.sample_id is None:
             with self._guard("identify samples"):
-                self._identity = Identity(trainer, self._settings.batch_dim, self._guard, is_due)
+                self._identity = Identity(trainer, self, self._settings.batch_dim, self._guard, is_due)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (obstacle := trainers.obstacle(trainer)) is not None:

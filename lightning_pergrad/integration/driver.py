@@ -61,7 +61,6 @@ class Driver:
         if self.run.current is not None and not self._closures:
             self._pause()
             self.run.watch(loss, trainers.loss_factor(self.trainer, loss))
-            self._pause()
 
     def after_backward(self) -> None:
         if self.automatic:

@@ -1,6 +1,7 @@
 """Following dataset indices from a Trainer's loaders, through its batch hooks, to the rows that training sees."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -19,6 +20,8 @@ from lightning_pergrad.ownership.tracer import Tracer, eagerly
 from lightning_pergrad.tracking.reading import Array
 
 _IDENTIFY = "identify samples"
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_LIGHTNING = ("lightning.", "pytorch_lightning.")
 
 
 class Identity:
@@ -28,11 +31,14 @@ class Identity:
     `process_dataloader` and the precision plugin's `convert_input`.
     """
 
-    def __init__(self, trainer: Any, batch_dim: int, guard: Guard, is_due: Callable[[], bool]) -> None:
+    def __init__(
+        self, trainer: Any, callback: object, batch_dim: int, guard: Guard, is_due: Callable[[], bool]
+    ) -> None:
         self._trainer, self._batch_dim, self._guard, self._is_due = trainer, batch_dim, guard, is_due
+        self._callback = callback
         self._taps: list[Any] = []
         self._shadows, self._tracing = contextlib.ExitStack(), contextlib.ExitStack()
-        self._arrival: tuple[Any, list[Any], Tracer] | None = None
+        self._arrival: tuple[Any, list[Any], Tracer | None] | None = None
         self._shadow(trainer.strategy, "process_dataloader", self._process_loader)
         self._shadow(trainer.precision_plugin, "convert_input", self._convert_batch)
 
@@ -86,6 +92,9 @@ class Identity:
         if len(self._loaders()) > 1:
             columns = ([f"{path}:{_plain(index)}" for index in d.indices] for path, d in known.items())
             ids = ["+".join(row) for row in zip(*columns, strict=True)]
+        if not self._has_hooks():
+            self._arrival = (None, ids, None) if all(d.dim == self._batch_dim for d in known.values()) else None
+            return
         tracer = Tracer(len(ids))
         for delivery in known.values():
             for tensor in tensors_in(delivery.batch):
@@ -96,6 +105,16 @@ class Identity:
         self._tracing.enter_context(eagerly())
         self._tracing.callback(tracer.close)
         tracer.start()
+
+    def _has_hooks(self) -> bool:
+        """Whether any code but Lightning's own will get at the batch before the callback does."""
+        trainer = self._trainer
+        earlier = itertools.takewhile(lambda callback: callback is not self._callback, trainer.callbacks)
+        holders = [holder for holder in (trainer.lightning_module, trainer.datamodule) if holder is not None]
+        methods = [getattr(holder, name) for holder in holders for name in _BATCH_HOOKS]
+        methods += [trainer.strategy.batch_to_device, type(trainer.precision_plugin).convert_input]
+        methods += [callback.on_train_batch_start for callback in earlier]
+        return not all(str(getattr(method, "__module__", "")).startswith(_LIGHTNING) for method in methods)
 
     def forget(self) -> None:
         """Stop following a batch that did not reach the training step."""
@@ -110,10 +129,10 @@ class Identity:
             return None
         with self._guard(_IDENTIFY):
             words, ids, tracer = arrival
-            if (rows := self._rows(batch, words, tracer)) is None:
-                return None
-            picked = [_plain(ids[row]) for row in rows] if set(map(type, ids)) != {int} else [ids[row] for row in rows]
-            return torch.from_numpy(np.array(picked)) if set(map(type, picked)) == {int} else list(map(str, picked))
+            if tracer is not None:
+                ids = [ids[row] for row in self._rows(batch, words, tracer) or ()]
+            ids = ids if set(map(type, ids)) == {int} else list(map(_plain, ids))
+            return torch.from_numpy(np.array(ids)) if set(map(type, ids)) == {int} else list(map(str, ids)) or None
         return None
 
     def _rows(self, batch: Any, words: Any, tracer: Tracer) -> list[int] | None:

@@ -155,7 +155,7 @@ def _read(facts: Facts, examples: Array, layers: Array, ids: Array | None) -> Re
         ids=ids,
         norms=norms,
         weights=weights,
-        losses=examples[ByExample.LOSS],
+        losses=examples[ByExample.LOSS] / np.maximum(examples[ByExample.TARGETS], 1),
         targets=examples[ByExample.TARGETS],
         errors=np.sqrt(examples[ByExample.SQ_ERROR]) / masses,
         levels=examples[ByExample.LEVEL],

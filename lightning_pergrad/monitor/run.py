@@ -78,10 +78,8 @@ class Run:
     def begin(self, batch: Any, ids: Ids = None, optimizers: Sequence[Optimizer] | None = None) -> None:
         """Start measuring a batch, for the parameters of `optimizers` or for all."""
         self.end()
-        with self.guard(MEASURE, self._fail), measuring():
-            if self._window.pending:
-                self._shrink(self._window.pending[-1])
-            elif not self.roster.describes(self.model):
+        with self.guard(MEASURE, self._fail):
+            if not self._window.pending and not self.roster.describes(self.model):
                 self.roster = Roster(self.model, self.settings)
             settings, size = self.settings, self._reader.size(batch)
             rows = self._reader.rows(batch, size)
@@ -98,13 +96,19 @@ class Run:
             )
             recorder = Recorder(self.model, self._tensors(optimizers), rows or None, options)
             kept = map_batch(lambda value: value, batch)  # The step may put other tensors in its lists and dicts.
-            micro = MicroBatch(recorder, self._reader.ids(batch, size, ids), self._reader.inputs(rows), kept)
-            micro.requested = self._requested(micro)
-            if self.books.memory.saved_batches < settings.save_batches:
-                micro.copy = map_batch(lambda value: value.clone() if isinstance(value, Tensor) else value, batch)
+            with measuring():
+                micro = MicroBatch(recorder, self._reader.ids(batch, size, ids), self._reader.inputs(rows), kept)
+                self._prepare(micro)
             self._window.add(micro)
             self.current = micro
             recorder.open()
+
+    def _prepare(self, micro: MicroBatch) -> None:
+        if self._window.pending:
+            self._shrink(self._window.pending[-1])
+        micro.requested = self._requested(micro)
+        if self.books.memory.saved_batches < self.settings.save_batches:
+            micro.copy = map_batch(lambda value: value.clone() if isinstance(value, Tensor) else value, micro.batch)
 
     def _tensors(self, optimizers: Sequence[Optimizer] | None) -> dict[str, Tensor]:
         tensors = self.roster.tensors
@@ -132,9 +136,7 @@ class Run:
         if (micro := self.current) is not None:
             with self.guard(MEASURE, self._fail):
                 micro.recorder.watch(loss)
-                micro.recorder.pause()
                 micro.loss, micro.factor = loss.detach(), factor
-                micro.recorder.resume()
 
     def end(self) -> None:
         """The batch has had its last backward pass."""

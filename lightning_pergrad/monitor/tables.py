@@ -1,7 +1,6 @@
 """From a rank's share of a step to its two tables, on the device."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,15 +69,10 @@ def excerpt(micro: MicroBatch, ranks: Tensor) -> Excerpt:
 
 def _by_example(part: Part, sq_shares: Tensor, mass: Tensor | float) -> Tensor:
     level, roughness = part.source.inputs or (None, None)
-    may_overflow: Any = None
+    may_overflow = None
     if part.loss is not None and any(entry.dtype == torch.float16 for entry in part.entries.values()):
-        may_overflow = part.loss.isfinite().all() & (part.unit > 1)
-    fit, table = part.fit, sq_shares.new_full((len(ByExample), part.size), torch.nan)
-    for row, values in enumerate(
-        (sq_shares, mass, fit.loss, fit.targets, fit.sq_error, level, roughness, may_overflow)
-    ):
-        if isinstance(values, Tensor):
-            table[row].copy_(values, non_blocking=not table.is_cpu)
-        elif values is not None:
-            table[row].fill_(values)
-    return table
+        may_overflow = (part.loss.isfinite().all() & (part.unit > 1)).expand(part.size)
+    fit, unknown = part.fit, torch.full_like(sq_shares, torch.nan)
+    masses = mass.expand(part.size) if isinstance(mass, Tensor) else torch.full_like(sq_shares, mass)
+    rows = sq_shares, masses, fit.loss, fit.targets, fit.sq_error, level, roughness, may_overflow
+    return stacked([unknown if row is None else row for row in rows]).to(sq_shares.dtype)

@@ -22,7 +22,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Geometry":
-        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.element_size())
+        return tuple.__new__(cls, (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.element_size()))
 
     @classmethod
     def contiguous(cls, shape: tuple[int, ...]) -> "Geometry":

@@ -40,11 +40,12 @@ def forget() -> None:
 class Owners:
     """An immutable, hashable array of ids."""
 
-    __slots__ = ("_hash", "complete", "free", "ids", "pooled", "shared", "varies")
+    __slots__ = ("_hash", "_key", "complete", "free", "ids", "pooled", "shared", "varies")
 
     def __init__(self, ids: Ids) -> None:
         self.ids = compact(np.asarray(ids)).astype(np.int32)
-        self._hash = hash((self.ids.shape, self.ids.tobytes()))
+        self._key = self.ids.shape, self.ids.tobytes()
+        self._hash = hash(self._key)
         self.varies = self.ids.size > 1
         #: Every element has an owner.
         self.complete = bool((self.ids >= 0).all())
@@ -59,7 +60,7 @@ class Owners:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Owners) and self._hash == other._hash and np.array_equal(self.ids, other.ids)
+        return isinstance(other, Owners) and self._hash == other._hash and self._key == other._key
 
 
 def filled(value: int, ndim: int) -> Ids:
@@ -71,6 +72,12 @@ def filled(value: int, ndim: int) -> Ids:
 def uniform(value: int, ndim: int) -> Owners:
     """The same owner for every element."""
     return Owners(filled(value, ndim))
+
+
+@memoized
+def in_order(size: int, ndim: int) -> Owners:
+    """One row for each example, along the first dimension."""
+    return Owners(np.arange(size).reshape(-1, *[1] * (ndim - 1)))
 
 
 def compact(ids: Ids) -> Ids:

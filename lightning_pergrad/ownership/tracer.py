@@ -24,6 +24,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _LITERALS = (int, str, type(None), torch.dtype)
 _MEAN = 1
 _aten = torch.ops.aten
+_DETACH, _T = _aten.detach.default, _aten.t.default
 #: The operators that apply a layer, and the position of the data, which the weight follows.
 _LAYERS = {_aten.addmm.default: 1, _aten.mm.default: 0, _aten.linear.default: 0, _aten.convolution.default: 0}
 # Routing by value makes new tables on every step. The memos are emptied after this many entries of them.
@@ -76,6 +77,7 @@ class Tracer(TorchDispatchMode):
         #: Once set to `False`: whether two tensors that need gradients have met since.
         self.joined: bool | None = None
         self._slopes: dict[int, Any] = {}
+        self._drew_noise = self._has_windows = False
         self._key = object()
         self._memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
         self._opaque = WeakIdKeyDictionary()
@@ -117,7 +119,7 @@ class Tracer(TorchDispatchMode):
             # A slice of a dataset: the rest of the storage is not this batch, and slices may overlap.
             memory = self._memories[tensor.untyped_storage()]
             memory.windows = memory.windows if memory.windows is not None else WeakIdKeyDictionary()
-            memory.windows[tensor] = _Memory(known)
+            memory.windows[tensor], self._has_windows = _Memory(known), True
 
     def label_of(self, tensor: Tensor) -> Label:
         """What is known about the memory of `tensor`."""
@@ -146,12 +148,12 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.paused or self.error is not None:
+        if self.paused or self.error is not None or ((func is _DETACH or func is _T) and self._is_idle(func, args[0])):
             return func(*args, **kwargs)
         tensors: list[Tensor] = []
         unowned: list[tuple[Value, int]] = []
         try:
-            if (position := _LAYERS.get(func)) is not None:
+            if self._drew_noise and (position := _LAYERS.get(func)) is not None:
                 self._anchor_latent(args[position], args[position + 1])
             described = self._describe(args, tensors, unowned)
             named = tuple(zip(kwargs, self._describe(kwargs.values(), tensors, unowned), strict=True))
@@ -164,6 +166,11 @@ class Tracer(TorchDispatchMode):
             except Exception as error:
                 self.error = error
         return result
+
+    def _is_idle(self, func: Any, tensor: Tensor) -> bool:
+        """The two commonest views tell nothing: the label is the storage's, and no node needs its owners noted."""
+        of_weight = type(tensor) is torch.nn.Parameter and torch.is_grad_enabled()
+        return (func is _DETACH or of_weight) and not self._has_windows and _has_storage(tensor)
 
     def _anchor_latent(self, data: Tensor, weight: Tensor) -> None:
         """Noise with a row for each example, to which a layer is applied, is a generator's batch."""
@@ -230,7 +237,7 @@ class Tracer(TorchDispatchMode):
         results = [result] if isinstance(result, Tensor) else _flatten(result)
         if self.joined is False and torch.is_grad_enabled():
             self.joined = sum(tensor.requires_grad for tensor in tensors) > 1
-        viewing = is_view(func)
+        viewing, is_class_loss, writes_unreturned = _traits(func)
         if viewing:
             self._share_label(tensors, results)
             if not unowned:
@@ -247,12 +254,13 @@ class Tracer(TorchDispatchMode):
         if (labels := infer(call)) is None:
             labels = infer_bound(call, BoundCall(call, tensors, results))
             self._count_routed(labels)
-        if _is_class_loss(func):
-            labels = self._doubt_token_mean(BoundCall(call, tensors), labels)
+        if is_class_loss and labels[0] is not None:
+            labels = self._doubt_token_mean(call, tensors, labels[0]), *labels[1:]
         for output, known in zip(results, labels, strict=False):
             if known is not None:
                 self._assign(output, known)
-        if _writes_unreturned(func):
+                self._drew_noise |= known.noise
+        if writes_unreturned:
             self._lose_written(BoundCall(call, tensors), results)
 
     def _memory(self, tensor: Tensor, default: Label | None = None) -> _Memory:
@@ -290,23 +298,22 @@ class Tracer(TorchDispatchMode):
                 if arg.tensor is not None and not any(arg.tensor is result for result in results):
                     self._assign(arg.tensor, label(POOLED, lost=f"the operator {call.name} wrote to it"))
 
-    def _doubt_token_mean(self, call: BoundCall, labels: tuple[Label | None, ...]) -> tuple[Label | None, ...]:
+    def _doubt_token_mean(self, call: Call, tensors: list[Tensor], loss: Label) -> Label:
         """A mean over unequal numbers of targets couples examples. Whether they are unequal is checked on demand."""
-        scores, target, weight, loss = call["self"], call["target"], call["weight"], labels[0]
-        if call["reduction"] != _MEAN or loss is None or scores.ndim < 2 or scores.owners.free:
-            return labels
-        ids = np.broadcast_to(scores.ids.max(1), target.shape).ravel()
-        targets, weights, ignored, size = target.tensor, weight and weight.tensor, call["ignore_index"], self.size
+        scores, _, _, reduction, ignored = call.args
+        if reduction != _MEAN or len(scores.geometry.shape) < 2 or scores.label.layout == FREE:
+            return loss
+        (targets, *weights), size = tensors[1:], self.size
 
         def unequal() -> bool:
-            classes = np.broadcast_to(host_values(targets), target_shape).ravel()
+            ids = np.broadcast_to(read(scores.label.layout, scores.geometry).ids.max(1), targets.shape).ravel()
+            classes = np.broadcast_to(host_values(targets), targets.shape).ravel()
             counted = (classes != ignored) & (ids >= 0)
-            mass = None if weights is None else weights.double().numpy(force=True)[classes[counted]]
+            mass = weights[0].double().numpy(force=True)[classes[counted]] if weights else None
             return bool(np.ptp(np.bincount(ids[counted], mass, size)) > 1e-9)
 
-        target_shape = target.shape
         self._token_means.append(unequal)
-        return label(loss.layout, loss.coupled | {TOKEN_MEAN}, loss.lost, sampled=loss.sampled), *labels[1:]
+        return label(loss.layout, loss.coupled | {TOKEN_MEAN}, loss.lost, sampled=loss.sampled)
 
     @classmethod
     def _count_routed(cls, labels: tuple[Label | None, ...]) -> None:
@@ -352,11 +359,8 @@ def _flatten(result: Any) -> list[Any]:
 
 
 @memoized
-def _is_class_loss(operator: Any) -> bool:
-    return operator_name(operator) in ("nll_loss_forward", "nll_loss2d_forward")
-
-
-@memoized
-def _writes_unreturned(operator: Any) -> bool:
+def _traits(operator: Any) -> tuple[bool, bool, bool]:
+    """Whether it is a view, a mean over targets may come of it, and it writes to tensors that it does not return."""
     schema = getattr(operator, "_schema", None)
-    return schema is not None and schema.is_mutable and not any(result.alias_info for result in schema.returns)
+    writes = schema is not None and schema.is_mutable and not any(result.alias_info for result in schema.returns)
+    return is_view(operator), operator_name(operator) in ("nll_loss_forward", "nll_loss2d_forward"), writes

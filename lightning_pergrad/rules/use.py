@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_pergrad.factors import Computed, Dense, Factor
 from lightning_pergrad.factors.base import wide_dtype
-from lightning_pergrad.ownership.owners import Owners
+from lightning_pergrad.ownership.owners import Owners, in_order
 from lightning_pergrad.rules.rows import on_device, row_owners, sort_rows
 
 
@@ -75,6 +75,8 @@ class Use:
             terms = terms.sum(within, keepdim=True, dtype=wide_dtype(terms))
         if any(target[dim] > 1 for dim in rows):
             return masked(terms, self.owners, self.size, target)
+        if self.owners == in_order(self.size, terms.ndim):
+            return Dense(terms)
         grouped = self.by_example(terms.movedim(rows, tuple(range(len(rows)))), rows)
         return Dense(grouped if grouped.shape[1] == 1 else grouped.sum(1, dtype=wide_dtype(grouped)))
 

@@ -44,7 +44,7 @@ class Excerpt:
                 return None
             if value.shape[dim : dim + 1] != (size,):
                 return None
-            tensors.append(value.detach().movedim(dim, 0).index_select(0, positions))
+            tensors.append((value.movedim(dim, 0) if dim else value).index_select(0, positions))
             return _Slot(len(tensors) - 1)
 
         return cls(positions, tensors, map_batch(take, batch), size)

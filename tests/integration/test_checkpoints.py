@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-from lightning_pergrad.dashboard.runs import read_history
 from torch.utils.data import DataLoader
 
 from lightning_pergrad import PerGradCallback
+from lightning_pergrad.dashboard.runs import read_history
 from lightning_pergrad.reporting import formats
 from tests.training import Task, dataset, fit, trainer
 
