@@ -70,7 +70,7 @@ def main():
     parser.add_argument("--precision", default="32-true", choices=list(trial.DTYPES))
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=[*WORKLOADS, *SCALING])
     parser.add_argument("--contenders", nargs="+", default=DEFAULT, choices=[*LOOPS, *trial.TRAINERS])
-    parser.add_argument("--seconds", type=float, default=20, help="the least time spent on each trial")
+    parser.add_argument("--seconds", type=float, default=15, help="the least time spent on each trial")
     parser.add_argument("--cap", type=int, default=18, help="the most memory that a trial may take on a CPU, in GiB")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -137,7 +137,7 @@ def run(build, contender, device, precision, budget):
     model, x, y = (item.to(device) for item in build())
     model.twin = [copy.deepcopy(model)]
     reference = in_a_loop(None, copy.deepcopy(model.twin[0]), x, y, precision, None)
-    quick = min(seconds(reference, x.device) for _ in range(2)) < 0.1
+    quick = (first := seconds(reference, x.device)) < 1 and min(first, seconds(reference, x.device)) < 0.1
     del reference
     # Slow steps log five times as often as the default, to have some logging steps in the time that there is.
     interval = (50 if quick else 10) if contender in TRAINERS else 1
@@ -147,7 +147,7 @@ def run(build, contender, device, precision, budget):
     steps[0]()
 
     pairs, deadline = [], time.monotonic() + budget
-    while time.monotonic() < deadline or len(pairs) < WARM_UP + max(7, 2 * interval):
+    while time.monotonic() < deadline or len(pairs) < WARM_UP + max(9, interval):
         order = 1 if len(pairs) % 4 in (0, 3) else -1
         pairs.append([seconds(step, x.device) for step in steps[::order]][::order])
     # Logging steps are rare, so a median would hide them. Their excess is spread over the interval.
@@ -155,7 +155,7 @@ def run(build, contender, device, precision, budget):
     low, ratio, high = statistics.quantiles(b / a for count, (a, b) in numbered if interval == 1 or count % interval)
     logging = [b / a for count, (a, b) in numbered if count % interval == 0]
     excess = (statistics.median(logging) - ratio) / interval if interval > 1 else 0
-    peaks = [peak_bytes(step, model, x.device, 20 if quick else 2) for step in steps]
+    peaks = [peak_bytes(step, model, x.device, 20 if quick else 1) for step in steps]
     plain = statistics.median(a for _, (a, _) in numbered)
     return {
         "seconds": plain,

@@ -91,7 +91,7 @@ def distilgpt2(lora=False):
         model = get_peft_model(
             model, LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
         )
-    return Logits(model).train(), *torch.randint(50_257, (2, 8, 128))
+    return Logits(model).train(), *torch.randint(50_257, (2, 4, 128))
 
 
 def loss(logits, targets):

@@ -39,7 +39,7 @@ class Substitute(TorchDispatchMode):
 
 def fuse(use: Use, factor: Factor) -> tuple[Factor, Substitute | None]:
     """Where forming `factor`'s gradients is the cheapest way to their norms, do it now and keep their sum."""
-    if not isinstance(factor, Outer | Conv) or not factor.forms_gradients() or not use.owners.complete:
+    if not isinstance(factor, Outer | Conv) or not factor.forms_gradients(fused=True) or not use.owners.complete:
         return factor, None
     name = use.node.name()
     if isinstance(factor, Conv) and name == "ConvolutionBackward0":

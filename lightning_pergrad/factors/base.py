@@ -9,6 +9,8 @@ from torch import Tensor
 # Elements that a kernel may hold in temporaries: cache-sized on a CPU, enough to fill a GPU.
 _CPU_CHUNK = 1 << 20
 _ACCELERATOR_CHUNK = 1 << 25
+# Writing an element of a gradient and reading it back takes about as long as this many multiply-adds.
+_CPU_TRIP, _ACCELERATOR_TRIP = 128, 1024
 # A float32 norm loses digits over millions of terms, so long vectors are summed in runs.
 _RUN = 1 << 12
 # MKL spreads a dot product over enough accumulators for longer ones.
@@ -114,8 +116,14 @@ class Fusable(Factor):
     _sq_norms: Tensor | None = None
 
     @abstractmethod
-    def forms_gradients(self) -> bool:
-        """Whether forming the gradients is the cheapest way to their norms."""
+    def costs(self) -> tuple[int, int]:
+        """Multiply-adds for one example: to get its norm without forming its gradient, and to form it."""
+
+    def forms_gradients(self, fused: bool = False) -> bool:
+        """Whether that is the cheapest way to their norms. If it is `fused`, only the trip through memory is extra."""
+        implicit, forming = self.costs()
+        trip = self.numel * (_CPU_TRIP if self.device.type == "cpu" else _ACCELERATOR_TRIP)
+        return implicit >= (min(forming, trip) if fused else forming)
 
     @abstractmethod
     def implicit_sq_norms(self) -> Tensor:

@@ -52,12 +52,12 @@ class Conv(Fusable):
         gradient: Tensor = torch.ops.aten.convolution_backward(grads, inputs, weight, None, *arguments, wanted)[1]
         return gradient
 
-    def forms_gradients(self) -> bool:
-        pixels, positions = (side[0, :, 0].numel() for side in self.tensors())
+    def costs(self) -> tuple[int, int]:
+        pixels, positions = (self.frames * math.prod(side.shape[3:]) for side in self.tensors())
         c_in, c_out = self.inputs.shape[2], self.grads.shape[2]
         # Adding a shifted Gram matrix is bound by memory, and costs about as much as 32 multiply-adds an element.
         shifts = 32 * self.geometry.groups * math.prod(self.geometry.weight[2:])
-        return pixels**2 * c_in + positions**2 * (c_out + shifts) >= positions * self.numel
+        return pixels**2 * c_in + positions**2 * (c_out + shifts), positions * self.numel
 
     def implicit_sq_norms(self) -> Tensor:
         """The patches' Gram matrix is the sum of the pixels' Gram matrix shifted by each offset in the kernel."""

@@ -48,8 +48,9 @@ class Outer(Fusable):
     def tensors(self) -> tuple[Tensor, ...]:
         return self.left, self.right
 
-    def forms_gradients(self) -> bool:
-        return self.positions > 1 and self.positions * (self.height + self.width) >= self.height * self.width
+    def costs(self) -> tuple[int, int]:
+        grams = self.groups * self.positions**2 * (self.height + self.width)
+        return grams if self.positions > 1 else 0, self.positions * self.numel
 
     def formed(self, summed: bool) -> tuple[Tensor, ...]:
         left, right, plain = self.left, self.right, functools.partial(super().formed, summed)

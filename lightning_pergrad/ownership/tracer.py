@@ -169,8 +169,10 @@ class Tracer(TorchDispatchMode):
 
     def _is_idle(self, func: Any, tensor: Tensor) -> bool:
         """The two commonest views tell nothing: the label is the storage's, and no node needs its owners noted."""
-        of_weight = type(tensor) is torch.nn.Parameter and torch.is_grad_enabled()
-        return (func is _DETACH or of_weight) and not self._has_windows and _has_storage(tensor)
+        if type(tensor) is torch.nn.Parameter:
+            self._memory(tensor)  # Were its view seen first, the storage would pass for outside data.
+            return torch.is_grad_enabled() and not self._has_windows
+        return func is _DETACH and not self._has_windows and _has_storage(tensor)
 
     def _anchor_latent(self, data: Tensor, weight: Tensor) -> None:
         """Noise with a row for each example, to which a layer is applied, is a generator's batch."""
