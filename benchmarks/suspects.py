@@ -79,6 +79,7 @@ def cross_validated(kind, images, labels, epochs):
 
 def experiment(data, kind, fault, seed):
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     torch.manual_seed(seed)
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -92,7 +93,7 @@ def experiment(data, kind, fault, seed):
         trainer.fit(task, DataLoader(TensorDataset(images, labels, torch.arange(len(labels))), 64, shuffle=True))
         rows = sorted(read_samples(Path(folder, "pergrad/samples.csv")), key=lambda row: int(row["sample"]))
     score, norm = (np.array([float(row[name]) for row in rows]) for name in ("score", "mean_norm"))
-    quality = get_label_quality_scores(labels.numpy(), cross_validated(kind, images, labels, EPOCHS[data] // 2))
+    quality = get_label_quality_scores(labels.numpy(), cross_validated(kind, images, labels, EPOCHS[data] // 3))
     scores = score, task.losses.numpy(), -task.margins.numpy(), -quality, norm
     return dict(zip(METHODS, scores, strict=True)), flipped, noisy, np.array([row["cause"] == "input" for row in rows])
 

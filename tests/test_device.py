@@ -87,8 +87,8 @@ def test_backward_may_run_on_another_thread():
 @pytest.mark.parametrize(
     ("layer", "shape", "most"),
     [
-        (lambda: nn.Linear(16, 16), (16,), 14),
-        (lambda: nn.Linear(16, 16), (4, 16), 16),
+        (lambda: nn.Linear(16, 16), (16,), 12),
+        (lambda: nn.Linear(16, 16), (4, 16), 14),
         (lambda: nn.Linear(16, 16), (64, 16), 14),
         (lambda: nn.LayerNorm(16), (4, 16), 14),
         (lambda: nn.Conv2d(4, 4, 3, padding=1), (4, 16, 16), 16),

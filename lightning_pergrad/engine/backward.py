@@ -72,10 +72,10 @@ class BackwardPass:
         self._touched: set[Site] = set()
         self._hooks: dict[Any, Callable[[Grads], None]] = {}
 
-        def measures(node: Any) -> bool:
-            return id(node.variable) in (ports or ()) or (self.ledger.measures(node.variable) and runs(node))
+        def measures(site: Site) -> bool:
+            return id(site.leaf) in (ports or ()) or (self.ledger.measures(site.leaf) and runs(site.node))
 
-        self.sites = plan(roots, context.tracer, measures)
+        self.sites = plan(roots, context.tracer, self.ledger.parameters.nodes, measures)
         leaves, checkpointed = [], ports is not None
         for site in self.sites:
             seeded = site.wanted and any(None in readers for readers in site.readers.values())
@@ -86,7 +86,7 @@ class BackwardPass:
                 site.waiting += 1
                 self._hooks[site.node] = functools.partial(self._seed, site)
             if site.kind is Kind.LEAF:
-                leaves += [site.node.variable] if site.wanted and id(site.node.variable) not in (ports or ()) else []
+                leaves += [site.leaf] if site.wanted and id(site.leaf) not in (ports or ()) else []
             elif site.kind is Kind.FREE:
                 continue
             elif getattr(site.node, "_forward_cls", None) is CheckpointFunction:
@@ -216,7 +216,7 @@ class BackwardPass:
         return self._attempt(site, lambda: pass_through(site, {k: combine(v) for k, v in factors.items()}, fallback))
 
     def _record(self, site: Site, failure: Failure | None, factors: list[Factor] | None) -> None:
-        leaf = site.node.variable
+        leaf = site.leaf
         port = (self.ports or {}).get(id(leaf))
         try:
             result = failure or (combine(factors) if factors else None)

@@ -4,10 +4,12 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+
+from lightning_pergrad.engine.flat import FlatShard, flat_shards
 
 Model = nn.Module | Mapping[str, Tensor]
 
@@ -15,7 +17,11 @@ Model = nn.Module | Mapping[str, Tensor]
 def named_tensors(model: Model) -> dict[str, Tensor]:
     """A model's parameters, each under its first name."""
     if isinstance(model, nn.Module):
-        return {plain_name(name): tensor for name, tensor in model.named_parameters()}
+        named = {plain_name(name): tensor for name, tensor in model.named_parameters()}
+        if any("_fsdp_flattened" in vars(tensor) for tensor in named.values()):
+            ordinary = {name: tensor for name, tensor in named.items() if "_fsdp_flattened" not in vars(tensor)}
+            return {plain_name(name): cast(Tensor, shard) for name, shard in flat_shards(model)} | ordinary
+        return named
     if not isinstance(model, Mapping):
         raise TypeError(f"model must be an nn.Module or a dict of tensors, not {type(model).__name__}.")
     for name, tensor in model.items():
@@ -62,8 +68,8 @@ def layer_of(name: str) -> str:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Whether this is a `DTensor`, without importing its package."""
-    return hasattr(tensor, "device_mesh")
+    """Whether this is a `FlatShard` or a `DTensor`, whose package is not worth importing."""
+    return isinstance(tensor, FlatShard) or hasattr(tensor, "device_mesh")
 
 
 class Parameters:
@@ -83,7 +89,8 @@ class Parameters:
         self.tensors, self._on_gradient, self._on_layer = tensors, on_gradient, on_layer
         self._names = {id(tensor): name for name, tensor in tensors.items()}
         self._hooks: dict[int, list[Any]] = {}
-        self.nodes: list[Any] = []
+        #: The node at which each leaf's gradient arrives. A gathered view counts as a leaf.
+        self.nodes: dict[Any, Tensor] = {}
         self._due: Counter[str] = Counter()
         self._expected: Counter[int] = Counter()
 
@@ -98,10 +105,10 @@ class Parameters:
 
     def watch(self, leaf: Tensor) -> None:
         """Hook the node that accumulates into `leaf`. Holding the node makes the forward pass reuse it."""
-        if id(leaf) in self._hooks or not leaf.requires_grad or is_sharded(leaf) or nn.parameter.is_lazy(leaf):
+        if id(leaf) in self._hooks or is_sharded(leaf) or not leaf.requires_grad or nn.parameter.is_lazy(leaf):
             return
         node = _accumulator(leaf)
-        self.nodes.append(node)
+        self.nodes[node] = leaf
         self._hooks[id(leaf)] = [node.register_prehook(functools.partial(self._before, leaf))]
         if self._on_layer is not None:
             self._hooks[id(leaf)].append(node.register_hook(functools.partial(self._after, leaf)))
@@ -120,7 +127,7 @@ class Parameters:
         for handles in self._hooks.values():
             for handle in handles:
                 handle.remove()
-        self._hooks, self.nodes, self._on_layer = {}, [], None
+        self._hooks, self.nodes, self._on_layer = {}, {}, None
         del self._on_gradient
 
     def _before(self, leaf: Tensor, grads: Sequence[Tensor | None]) -> None:

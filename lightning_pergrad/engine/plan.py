@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,8 @@ class Site:
 
     node: Any
     kind: Kind = Kind.OWNED
+    #: Of a leaf's node, the leaf.
+    leaf: Any = None
     #: For each output that the loss depends on: the nodes that read it. `None` is the seed of the backward pass.
     readers: dict[int, list["Site | None"]] = field(default_factory=dict)
     owners: dict[int, Owners] = field(default_factory=dict)
@@ -71,16 +73,18 @@ class Root:
     owners: Owners | None = None
 
 
-def plan(roots: Sequence[Root], tracer: Tracer, measures: Callable[[Any], bool]) -> list[Site]:
+def plan(
+    roots: Sequence[Root], tracer: Tracer, leaves: Mapping[Any, Any], measures: Callable[[Site], bool]
+) -> list[Site]:
     """Every node under `roots`, readers first, with the number of factors that each must wait for."""
-    order = _walk(roots)
+    order = _walk(roots, leaves)
     seeds = {(root.node, root.output): root.owners for root in roots}
     for site in order:
         if site.kind is not Kind.LEAF:
             _classify(site, tracer, seeds)
     for site in reversed(order):
         if site.kind is Kind.LEAF:
-            site.wanted = measures(site.node)
+            site.wanted = measures(site)
             continue
         site.targets = [edge for edge in site.inputs if edge.site.wanted]
         site.wanted = site.kind is Kind.FREE and bool(site.targets)
@@ -89,23 +93,24 @@ def plan(roots: Sequence[Root], tracer: Tracer, measures: Callable[[Any], bool])
     return order
 
 
-def _walk(roots: Sequence[Root]) -> list[Site]:
+def _walk(roots: Sequence[Root], leaves: Mapping[Any, Any]) -> list[Site]:
     sites: dict[Any, Site] = {}
     for root in roots:
         sites.setdefault(root.node, Site(root.node)).readers.setdefault(root.output, []).append(None)
     stack, unread = list(sites.values()), dict.fromkeys(sites.values(), 0)
     while stack:
         site = stack.pop()
+        site.leaf = site.node.variable if type(site.node).__name__ == "AccumulateGrad" else leaves.get(site.node)
+        if site.leaf is not None:
+            site.kind = Kind.LEAF
+            continue
         for index, (node, output) in enumerate(site.node.next_functions):
             if node is None:
                 continue
             if (source := sites.get(node)) is None:
                 source = sites[node] = Site(node)
                 unread[source] = 0
-                if type(node).__name__ == "AccumulateGrad":
-                    source.kind = Kind.LEAF
-                else:
-                    stack.append(source)
+                stack.append(source)
             source.readers.setdefault(output, []).append(site)
             site.inputs.append(Edge(index, source, output))
             unread[source] += 1

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_pergrad.engine.flat import FlatShard
 from lightning_pergrad.engine.options import DEFAULT_MAX_BYTES, Options, Reduction, check_count, in_bytes
 from lightning_pergrad.engine.parameters import Model, layer_of, named_tensors
 from lightning_pergrad.engine.recorder import Recorder
@@ -19,6 +20,8 @@ class Step(Results):
         self, model: Model, batch: Any, options: Options, on_layer: Callable[[str, Results], None] | None
     ) -> None:
         tensors = named_tensors(model)
+        if any(isinstance(tensor, FlatShard) for tensor in tensors.values()) and options.grads:
+            raise ValueError("grads=True needs whole parameters, and FullyShardedDataParallel has flattened these.")
         if options.grads:
             refuse_too_large(tensors, options.size, options.max_bytes)
         self._on_layer, self._entered = on_layer, False

@@ -145,6 +145,10 @@ class PerGradCallback(_EitherCallback):
         if self._driver is not None:
             self._driver.start_batch(batch)
 
+    def on_before_zero_grad(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._driver is not None and self._driver.automatic:
+            self._driver.run.restart()
+
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._driver is not None:
             self._driver.before_backward(loss)

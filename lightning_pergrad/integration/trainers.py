@@ -14,7 +14,6 @@ from lightning_pergrad.reporting.reporter import Outputs
 
 _UNSUPPORTED = {
     "DeepSpeedStrategy": "DeepSpeed",
-    "FSDPStrategy": "FSDPStrategy (ModelParallelStrategy with fully_shard is supported)",
     "SingleDeviceXLAStrategy": "XLA",
     "XLAStrategy": "XLA",
 }
@@ -30,7 +29,7 @@ def obstacle(trainer: Any) -> str | None:
     if "ModelParallelStrategy" in names and trainer.strategy.device_mesh["tensor_parallel"].size() > 1:
         return "tensor parallelism"
     named = next((_UNSUPPORTED[name] for name in names if name in _UNSUPPORTED), None)
-    return named or models.obstacle(trainer.lightning_module)
+    return named or models.obstacle(trainer.strategy.model, trainer.lightning_module.automatic_optimization)
 
 
 def logging_step(trainer: Any) -> int:

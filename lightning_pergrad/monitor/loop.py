@@ -78,7 +78,7 @@ class Monitor:
         outputs = Outputs(self._log, (lambda: self._writer) if folder else None, folder, print)
         self._run = Run(model, settings, Memory(), outputs, ranks, Guard(strict), continuous=False)
         self._every = models.cadence(model, every_n_steps, log_every_n_steps, self._run.say)
-        if (obstacle := models.obstacle(model)) is not None:
+        if (obstacle := models.obstacle(model, automatic=False)) is not None:
             self._every = 0
             self._run.guard.decline(obstacle)
 

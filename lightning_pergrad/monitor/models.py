@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_pergrad.engine.flat import is_unit
 from lightning_pergrad.engine.parameters import is_sharded
 
 
@@ -45,13 +46,13 @@ def cadence(model: nn.Module, asked: int | None, logging: int, say: Callable[[st
     return every
 
 
-def obstacle(model: nn.Module) -> str | None:
-    """The kind of parallelism that keeps this model from being measured, if any."""
+def obstacle(model: nn.Module, automatic: bool) -> str | None:
+    """What keeps this model from being measured, if anything does, with or without `automatic` optimization."""
     for layer in model.modules():
         if isinstance(layer, nn.DataParallel) and len(layer.device_ids) > 1:
             return "DataParallel"
-        if any(kind.__name__ == "FullyShardedDataParallel" for kind in type(layer).__mro__):
-            return "FullyShardedDataParallel (FSDP2's fully_shard is supported)"
+        if is_unit(layer) and not automatic:
+            return "FullyShardedDataParallel without a Trainer's automatic optimization (fully_shard is supported)"
     shards = [layer for layer in model.modules() if hasattr(layer, "_get_fsdp_state")]
     managed = {id(tensor) for layer in shards for tensor in layer.parameters()}
     for tensor in filter(is_sharded, model.parameters()):

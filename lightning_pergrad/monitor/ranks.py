@@ -1,5 +1,6 @@
 """The two collectives that a run uses."""
 
+import contextlib
 from typing import TypeVar
 
 import torch
@@ -18,7 +19,10 @@ class Ranks:
     def __init__(self, alone: bool) -> None:
         together = not alone and dist.is_available() and dist.is_initialized()
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
-        self._host = dist.new_group(backend="gloo") if self.count > 1 else None
+        self._host = None
+        if self.count > 1:
+            with contextlib.suppress(RuntimeError):  # Where gloo cannot connect, the default group serves, and waits.
+                self._host = dist.new_group(backend="gloo")
 
     def tell(self, message: T) -> list[T]:
         """Every rank's message."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_pergrad.engine.flat import FlatShard
 from lightning_pergrad.engine.parameters import is_sharded, layer_of, named_tensors
 from lightning_pergrad.monitor.settings import Settings
 from lightning_pergrad.rules.rows import on_device
@@ -24,7 +25,7 @@ class Roster:
         numbers = {layer: index for index, layer in enumerate(self.layers)}
         self.layer_numbers = {name: numbers[layer_of(name)] for name in self.tensors}
         self.sharded = any(map(is_sharded, self.tensors.values()))
-        self._names = {id(tensor): name for name, tensor in self.tensors.items()}
+        self._owners = {name: id(t.owner if isinstance(t, FlatShard) else t) for name, t in self.tensors.items()}
         self._indices: dict[tuple[tuple[str, ...], torch.device], Tensor] = {}
 
     def describes(self, model: nn.Module) -> bool:
@@ -36,7 +37,7 @@ class Roster:
         held = {
             id(tensor) for optimizer in optimizers for group in optimizer.param_groups for tensor in group["params"]
         }
-        return [name for key, name in self._names.items() if key in held]
+        return [name for name, key in self._owners.items() if key in held]
 
     def by_layer(self, names: Sequence[str], values: Tensor) -> Tensor:
         """Add up `values`, which has a row for each of `names`, to a row for each layer."""

@@ -44,7 +44,7 @@ class Run:
 
     Args:
         model: With its wrappers.
-        continuous: Gradients are known to be zeroed only before an optimizer step's first backward pass.
+        continuous: Gradients are zeroed only at a `restart`.
     """
 
     def __init__(
@@ -162,6 +162,10 @@ class Run:
         if micro is not None:
             micro.recorder.close()
         self._window.clear()
+
+    def restart(self) -> None:
+        """In a continuous run, the gradients are being zeroed."""
+        self._window.restart()
 
     def collect(self, optimizer: Optimizer | None, index: int | None) -> None:
         """`optimizer` steps on the gradients as they are. Without an `index`, they are only forgotten."""

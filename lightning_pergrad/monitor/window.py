@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_pergrad.engine.backward import measuring
 from lightning_pergrad.engine.fit import Fit
+from lightning_pergrad.engine.flat import FlatShard
 from lightning_pergrad.engine.ledger import Entry
 from lightning_pergrad.engine.parameters import is_sharded
 from lightning_pergrad.engine.recorder import Recorder
@@ -77,7 +78,7 @@ class Window:
     """Watches `.grad` between backward passes, since nobody says when it is zeroed.
 
     Args:
-        continuous: Gradients are known to be zeroed only before a window's first pass.
+        continuous: Gradients are zeroed only at a `restart`, so any other change to them is not that.
     """
 
     def __init__(self, continuous: bool) -> None:
@@ -107,6 +108,8 @@ class Window:
     def _begin(self, tensors: Mapping[str, Tensor]) -> None:
         reset, unknown = [], {}
         for name, tensor in tensors.items():
+            if isinstance(tensor, FlatShard):
+                continue  # FSDP has its gradient aside by now, so it is measured only in a `continuous` window.
             grad, mark = tensor.grad, self._marks.get(name)
             if mark is not None and grad is not None and mark[0]() is grad and mark[1] == grad._version:
                 continue
@@ -122,6 +125,9 @@ class Window:
         grads = {name: grad for name, tensor in tensors.items() if (grad := tensor.grad) is not None}
         self._marks = {name: (weakref.ref(grad), grad._version) for name, grad in grads.items()}
         self._totals = _sq_norms(grads)
+        for name in grads:
+            if isinstance(shard := tensors[name], FlatShard):
+                self._totals[name] = self._totals[name] / shard.replicas
 
     def take(self, tensors: Mapping[str, Tensor]) -> Share:
         """Hand over all that is known about these parameters, which an optimizer is about to use or has just used."""
@@ -159,6 +165,12 @@ class Window:
     def prune(self) -> None:
         """Let go of the micro-batches that have nothing more to give."""
         self.pending = [micro for micro in self.pending if micro.recorder.is_open or micro.recorder.ledger.holds_any()]
+
+    def restart(self) -> None:
+        """The gradients are being zeroed, so only a batch that is still on its way can count."""
+        pending = [micro for micro in self.pending if micro.recorder.is_open]
+        self.clear()
+        self.pending = pending
 
     def clear(self) -> None:
         self.pending, self._marks, self._totals, self._strays = [], {}, {}, {}

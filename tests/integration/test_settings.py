@@ -71,6 +71,20 @@ def test_gradients_zeroed_in_place():
     assert_steps_match(task, fit(task, loader(48), accumulate_grad_batches=2))
 
 
+def test_a_window_that_is_cut_short_and_zeroed_is_forgotten():
+    class Stopping(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.current_epoch == 0:
+                return -1 if batch_idx == 1 else None
+            return self.remember(batch)
+
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            optimizer.zero_grad(set_to_none=False)
+
+    task = Stopping()
+    assert_steps_match(task, fit(task, accumulate_grad_batches=3, max_epochs=2))
+
+
 def test_a_training_step_that_returns_none_or_a_dict():
     class Choosy(Task):
         def on_train_batch_start(self, batch, batch_idx):
@@ -229,7 +243,7 @@ def test_a_compiled_model_is_measured_on_logging_steps_and_compiled_once(how, ca
     assert (len(graphs), runs) == (1, [0, 1, 3, 4, 6, 7])
 
 
-@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy"])
+@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "XLAStrategy"])
 def test_a_strategy_that_cannot_be_measured_is_named_and_training_goes_on(name):
     assert hasattr(L.pytorch.strategies, name)
     task = Task()

@@ -12,20 +12,23 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
 from lightning_pergrad import Monitor, PerGradCallback
+from lightning_pergrad.engine.parameters import plain_name
 from lightning_pergrad.monitor import assembly, batches
 from lightning_pergrad.reporting import formats
 from tests import oracle
 from tests.integration.test_settings import Manual, uneven
-from tests.training import Task, dataset, fit, loader, losses, network, scalars
+from tests.training import Steps, Task, dataset, fit, loader, losses, network, scalars, trainer
 
 RANK = int(os.environ.get("LOCAL_RANK", 0))
 SCENARIOS = {}
@@ -116,6 +119,44 @@ def fsdp2_with_unused_parameters():
 
     task = Idle(oracle.Net(lambda net, x: net.body(x), body=network(), idle=nn.Linear(2, 2)))
     assert_global(task, train(task, loader(32), strategy=ModelParallelStrategy(2, 1)))
+
+
+class FSDPOnTheCPU(FSDPStrategy):
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs)
+
+
+@scenario
+def fsdp_strategy():
+    class Wrapped(Task):
+        def remember(self, batch):
+            step = self.trainer.fit_loop.epoch_loop._batches_that_stepped
+            with FullyShardedDataParallel.summon_full_params(self.trainer.model, writeback=False):
+                weights = {plain_name(name): p.detach().clone() for name, p in self.net.named_parameters()}
+            self.weights.setdefault(step, weights)
+            self.batches[step].append(batch)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            pass
+
+    units = {"auto_wrap_policy": ModuleWrapPolicy({nn.Linear})}
+    for options in (units, units | {"use_orig_params": False}, {"sharding_strategy": ShardingStrategy.NO_SHARD}):
+        task, strategy, callback = Wrapped(), FSDPOnTheCPU(), PerGradCallback(strict=True)
+        strategy.kwargs |= options
+        steps = Steps(callback)
+        early = LambdaCallback(on_train_batch_start=lambda _, task, batch, __: task.remember(batch))
+        # Lightning insists on a GPU for this strategy, though torch's wrapper runs without.
+        with mock.patch.object(_AcceleratorConnector, "_check_strategy_and_fallback"):
+            fitted = trainer(
+                [early, callback, steps],
+                strategy=strategy,
+                devices=2,
+                accumulate_grad_batches=2,
+                use_distributed_sampler=False,
+            )
+        fitted.fit(task, unequal())
+        assert_global(task, steps.seen)
+        assert list(callback.noise_scales()) == ["", "net.0", "net.1", "net.3"]
 
 
 @scenario

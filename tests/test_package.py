@@ -1,0 +1,54 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lightning_pergrad
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page):
+    """A page's blocks run in order, and its asserts are the expectations. The README's have a model and data given."""
+    from lightning_pergrad.rules import RULES
+    from tests.training import Task, loader
+
+    names = {"__name__": "page"} | ({"model": Task(), "loader": loader()} if page.name == "README.md" else {})
+    rules = dict(RULES)
+    try:
+        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(compile(block, str(page), "exec"), names)
+    finally:
+        RULES.clear()
+        RULES.update(rules)
+    assert names.keys() & set(lightning_pergrad.__all__)
+
+
+def test_the_reference_names_every_public_name_and_links_lead_somewhere():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in lightning_pergrad.__all__ if f"`{name}" not in reference] == []
+    assert all(getattr(lightning_pergrad, name) for name in lightning_pergrad.__all__)
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+        assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_test_that_the_table_of_settings_cites_exists():
+    source = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
+    cited = re.findall(r"`(\w+)`(?=[^|]*\|$)", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert len(cited) > 20
+    assert [name for name in cited if f"def {name}(" not in source] == []
+
+
+def test_a_plain_loop_does_not_import_lightning():
+    code = "import sys; from lightning_pergrad import Monitor, capture; sys.exit('lightning' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_source_names_no_third_party_model():
+    source = "".join(path.read_text() for path in (ROOT / "lightning_pergrad").rglob("*.py"))
+    assert not re.findall(r"import (?:transformers|timm|peft)|Conv1D|GPT2|Llama|Bert|Lora", source)
