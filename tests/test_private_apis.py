@@ -70,7 +70,8 @@ def test_dispatch_modes_form_a_stack():
 
 def test_checkpoints_leave_holders_or_a_function_to_run():
     layer, x, _ = linear()
-    saved = checkpoint.checkpoint(layer, x, use_reentrant=False).grad_fn._raw_saved_mat1
+    out = checkpoint.checkpoint(layer, x, use_reentrant=False)
+    saved = out.grad_fn._raw_saved_mat1  # Valid only while the node lives.
     assert isinstance(saved.data, checkpoint._Holder)
     assert saved.data.handles == {}
     node = checkpoint.checkpoint(layer, x.requires_grad_(), use_reentrant=True).grad_fn

@@ -56,7 +56,8 @@ def _history(folder: Path, files: Stamp) -> History:
     lines: dict[int, list[Json]] = defaultdict(list)
     flags: list[Flag] = []
     for name, *_ in files:
-        names, earlier = {}, set[tuple[int, ...]]()
+        names: dict[int, list[str] | None] = {}
+        earlier: set[tuple[int, ...]] = set()
         for line in _lines(folder / name):
             if "version" in line:
                 _check(line)

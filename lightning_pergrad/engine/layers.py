@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
@@ -85,5 +85,5 @@ def _same_unit(layer: nn.Module) -> Iterator[nn.Module]:
             yield from _same_unit(child)
 
 
-def _is_flat_view(value: Any) -> bool:
+def _is_flat_view(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and (hasattr(value, "_fsdp_flattened") or hasattr(value._base, "_fsdp_flattened"))

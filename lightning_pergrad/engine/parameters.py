@@ -17,7 +17,7 @@ Model = nn.Module | Mapping[str, Tensor]
 def named_tensors(model: Model) -> dict[str, Tensor]:
     """A model's parameters, each under its first name."""
     if isinstance(model, nn.Module):
-        named = {plain_name(name): tensor for name, tensor in model.named_parameters()}
+        named: dict[str, Tensor] = {plain_name(name): tensor for name, tensor in model.named_parameters()}
         if any("_fsdp_flattened" in vars(tensor) for tensor in named.values()):
             ordinary = {name: tensor for name, tensor in named.items() if "_fsdp_flattened" not in vars(tensor)}
             return {plain_name(name): cast(Tensor, shard) for name, shard in flat_shards(model)} | ordinary
