@@ -18,6 +18,7 @@ from lightning_pergrad.stats.moments import elementwise_moments
 
 # Without notice of a second backward pass, factors are kept for one only up to this size.
 _SPARE_BYTES = 8 << 20
+_SMALL = 1 << 16
 WRONG_SUM = "its shares do not sum to its gradient: a hook or an unseen use changed it"
 AGAIN = (
     "a second backward pass reached it after the factors of the first were freed; "
@@ -39,6 +40,8 @@ class Entry:
     slow: frozenset[str]
     #: The squared norm of the shares' sum.
     sq_total: Tensor | None = None
+    #: That sum itself, for a small parameter while sums are checked.
+    total: Tensor | None = None
     grads: Tensor | None = None
     moments: tuple[Tensor, Tensor] | None = None
     dots: Tensor | None = None
@@ -100,6 +103,8 @@ class Ledger:
 
     def _reduce(self, entry: Entry, factor: Factor, repeated: bool) -> None:
         options = self.options
+        if options.check and factor.numel <= _SMALL:
+            entry.total = factor.total()
         if options.cosines or (repeated and options.totals):
             total = factor.total()
             entry.sq_total = squared_norm(total)

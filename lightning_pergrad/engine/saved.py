@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils import checkpoint
+
+from lightning_pergrad.ownership.tracer import SHOWS_SAVED, hooks_in_force
 
 
 class Unmeasurable(Exception):
@@ -27,6 +30,10 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 def _holders(node: Any) -> Iterator[Any]:
     """The placeholders that non-reentrant checkpointing left in place of the node's tensors."""
+    if not SHOWS_SAVED:
+        if (hook := hooks_in_force.get(node._sequence_nr())) is not None:
+            yield from _holders_behind(hook)
+        return
     for name in _slots(node.__class__):
         slot = getattr(node, name)
         for saved in slot if isinstance(slot, tuple) else [slot]:
@@ -34,8 +41,21 @@ def _holders(node: Any) -> Iterator[Any]:
                 continue
             if isinstance(saved.data, checkpoint._Holder):
                 yield saved.data
-            elif not getattr(hook, "__qualname__", "").startswith("save_on_cpu."):
-                raise Unmeasurable("its inputs were saved through saved_tensors_hooks that may not unpack twice")
+            else:
+                _check_repeatable(hook)
+
+
+def _holders_behind(pack_hook: Any) -> list[Any]:
+    """Where a saved tensor does not show its own, those of its whole checkpoint."""
+    if frame := inspect.getclosurevars(pack_hook).nonlocals.get("frame") if inspect.isfunction(pack_hook) else None:
+        return [holder for reference in frame.weak_holders if (holder := reference()) is not None]
+    _check_repeatable(pack_hook)
+    return []
+
+
+def _check_repeatable(hook: Any) -> None:
+    if not getattr(hook, "__qualname__", "").startswith("save_on_cpu."):
+        raise Unmeasurable("its inputs were saved through saved_tensors_hooks that may not unpack twice")
 
 
 def peeking(node: Any) -> contextlib.AbstractContextManager[None]:

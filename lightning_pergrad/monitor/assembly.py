@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from lightning_pergrad.engine.parameters import is_sharded
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.monitor.measurement import ByExample, ByLayer, Facts, Measurement
 from lightning_pergrad.monitor.ranks import Ranks
@@ -14,6 +15,8 @@ from lightning_pergrad.monitor.tables import tabulate
 from lightning_pergrad.monitor.window import Share
 from lightning_pergrad.tracking.candidates import Candidates
 from lightning_pergrad.tracking.reading import Coverage
+
+_PROBES = 4
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Header:
     dtypes: frozenset[torch.dtype] = frozenset()
     #: The number of elements in the parameters that have a gradient.
     elements: int = 0
+    #: On a step that is checked, for a few small parameters: this rank's own gradient, and its count of `‖.grad‖²`.
+    probes: dict[str, tuple[Tensor, float]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, share: Share, roster: Roster, wait: bool, coupled: set[str]) -> "Header":
@@ -44,7 +49,30 @@ class Header:
             coupled=frozenset(why for part in share.parts for why in part.source.recorder.coupled(wait, coupled)),
             dtypes=frozenset(entry.dtype for _, entry in entries),
             elements=sum(roster.tensors[name].numel() for name in share.totals.keys() | share.uncovered.keys()),
+            probes=_probes(share),
         )
+
+
+def _probes(share: Share) -> dict[str, tuple[Tensor, float]]:
+    names = [name for name in share.totals if name not in share.uncovered] if share.parts else []
+    probes = {}
+    for name in names if names and share.parts[0].source.recorder.options.check else ():
+        pieces = [part.entries[name].total for part in share.parts if name in part.entries]
+        if (known := [piece for piece in pieces if piece is not None]) and len(known) == len(pieces):
+            probes[name] = torch.stack(known).sum(0).cpu(), float(share.totals[name])
+        if len(probes) == _PROBES:
+            break
+    return probes
+
+
+def averaged(headers: list[Header], roster: Roster) -> bool:
+    """Whether `.grad` is the mean of the ranks' gradients, as far as the probes tell. It could also be their sum."""
+    want, got = 0.0, 0.0
+    for name in set(headers[0].probes).intersection(*(header.probes for header in headers)):
+        gradients, counts = zip(*(header.probes[name] for header in headers), strict=True)
+        want += float(torch.stack(gradients).double().mean(0).square().sum())
+        got += sum(counts) if is_sharded(roster.tensors[name]) else counts[0]
+    return not abs(got - want) > 0.25 * want
 
 
 class Assembler:

@@ -15,7 +15,7 @@ from lightning_pergrad.engine.parameters import named_tensors
 from lightning_pergrad.engine.recorder import Recorder
 from lightning_pergrad.engine.results import stacked
 from lightning_pergrad.monitor import models, tables
-from lightning_pergrad.monitor.assembly import Assembler, Header
+from lightning_pergrad.monitor.assembly import Assembler, Header, averaged
 from lightning_pergrad.monitor.batches import BatchReader, Ids
 from lightning_pergrad.monitor.bookkeeper import WRITE, Bookkeeper
 from lightning_pergrad.monitor.guard import Guard
@@ -36,6 +36,7 @@ MEASURE = "measure a step"
 #: Shares are held against `.grad` until every optimizer has stepped, or this many steps have been measured.
 _CHECKED_STEPS = 8
 _HOOKED = "DDP reduces gradients through a communication hook, so their mean is not known exactly"
+_NO_MEAN = ".grad is not the mean of the ranks' gradients when the backward pass ends"
 _FROM_NOW = "several backward passes reach it, which is allowed for from the next step on"
 
 
@@ -71,6 +72,7 @@ class Run:
         self._assembler, self._replicators = Assembler(ranks, guard, self.books.candidates), models.replicators(model)
         self._shares: list[tuple[int, Share]] = []
         self.failed = self._several_backwards = False
+        self._averaged = True
         self._wrong: set[str] = set()
         self._named: set[str] = set()
         self._coupled: set[str] = set()
@@ -194,10 +196,11 @@ class Run:
         if failed:
             self.last = None
         hooked = any(wrapper._comm_hooks for wrapper in self._replicators)
-        no_variance = INCOMPLETE if failed else _HOOKED if hooked else None
         with measuring():
             for key in keys:
                 share, row = keyed.get(key, Share()), [theirs.get(key, Header()) for theirs, _ in told]
+                self._averaged &= self.ranks.count == 1 or averaged(row, self.roster)
+                no_variance = INCOMPLETE if failed else _HOOKED if hooked else None if self._averaged else _NO_MEAN
                 measurement = self._assembler.assemble(share, row, self.roster, step, key[0], no_variance)
                 if measurement is not None:
                     self._announce(measurement, key[0])

@@ -30,6 +30,9 @@ _LAYERS = {_aten.addmm.default: 1, _aten.mm.default: 0, _aten.linear.default: 0,
 # Routing by value makes new tables on every step. The memos are emptied after this many entries of them.
 _ROUTED_LIMIT = 1 << 20
 TOKEN_MEAN = "the loss is a mean over targets, and examples have unequal numbers or weights of them"
+#: Whether this torch's saved tensors tell how they were packed. If not, the tracer notes each node's hook.
+SHOWS_SAVED = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+hooks_in_force: dict[int, Any] = {}
 
 
 @dataclass
@@ -78,6 +81,7 @@ class Tracer(TorchDispatchMode):
         self.joined: bool | None = None
         self._slopes: dict[int, Any] = {}
         self._drew_noise = self._has_windows = False
+        self._hooked: list[int] = []
         self._key = object()
         self._memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
         self._opaque = WeakIdKeyDictionary()
@@ -98,6 +102,8 @@ class Tracer(TorchDispatchMode):
     def close(self) -> None:
         """Stop for good."""
         self.stop()
+        for number in self._hooked:
+            hooks_in_force.pop(number, None)
         while self._slopes:
             self._slopes.popitem()[1].remove()
 
@@ -153,6 +159,8 @@ class Tracer(TorchDispatchMode):
         tensors: list[Tensor] = []
         unowned: list[tuple[Value, int]] = []
         try:
+            if not SHOWS_SAVED:
+                self._hooked += _note_hooks()
             if self._drew_noise and (position := _LAYERS.get(func)) is not None:
                 self._anchor_latent(args[position], args[position + 1])
             described = self._describe(args, tensors, unowned)
@@ -323,6 +331,14 @@ class Tracer(TorchDispatchMode):
         if cls._routed > _ROUTED_LIMIT:
             cls._routed = 0
             forget()
+
+
+def _note_hooks() -> list[int]:
+    """A custom function's node is made before its operators run, and a built-in one's just before this call."""
+    if (hooks := torch._C._autograd._top_saved_tensors_default_hooks(False)) is None:
+        return []
+    hooks_in_force.setdefault(number := torch._C._autograd._get_sequence_nr() - 1, hooks[0])
+    return [number]
 
 
 def eagerly() -> contextlib.AbstractContextManager[Any]:

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.parse
 
 from playwright.sync_api import sync_playwright
 
@@ -35,10 +36,14 @@ def chromium():
 def open_tab(browser, address, theme="light"):
     """The page, the tab's frame, and a list that collects errors and requests to other hosts."""
     page, problems = browser.new_page(viewport={"width": 1400, "height": 820}, color_scheme=theme), []
-    page.on(
-        "console", lambda message: message.type == "error" and problems.append(f"{message.text} {message.location}")
-    )
+    origin = urllib.parse.urljoin(address, "/")
+    page.on("console", lambda said: said.type == "error" and problems.append(f"{said.text} {said.location}"))
     page.on("pageerror", lambda error: problems.append(error.stack))
-    page.on("request", lambda request: request.url.startswith((address, "data:")) or problems.append(request.url))
+    page.on("request", lambda request: request.url.startswith((origin, "data:")) or problems.append(request.url))
+    # Older TensorBoards ask for their own fonts outside the path prefix.
+    page.route(
+        "**/font-roboto/*",
+        lambda route: route.continue_(url=route.request.url.replace(address, origin).replace(origin, address)),
+    )
     page.goto(f"{address}?darkMode={str(theme == 'dark').lower()}#pergrad")
     return page, page.frame_locator("iframe[src*=pergrad]"), problems

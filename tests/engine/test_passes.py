@@ -87,6 +87,17 @@ def test_checkpoints_with_dropout_and_a_weight_used_inside_and_outside(reentrant
     assert_exact(Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4), norm=nn.LayerNorm(4)), (torch.randn(4, 4, 4),))
 
 
+def test_saved_tensors_that_may_unpack_only_once_are_left_alone():
+    def forward(m, x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], list.pop):
+            hidden = m.a(x)
+        with torch.autograd.graph.save_on_cpu():
+            return m.b(hidden)
+
+    step = assert_exact(Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), (torch.randn(4, 4),), partly=True)
+    assert list(step.uncovered) == ["a.weight", "a.bias"]
+
+
 def test_a_penalty_on_the_weights_counts_equally_for_every_example():
     model, x = nn.Linear(3, 2), torch.randn(5, 3)
     want = oracle.per_example(model, (x,), lambda m, x: oracle.squares(m, x) + 0.1 * m.weight.square().sum())

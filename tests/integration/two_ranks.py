@@ -97,10 +97,16 @@ def ddp_with_manual_optimization():
     assert_global(task, train(task, unequal(), use_distributed_sampler=False))
 
 
+def shard(module, mesh):
+    """Over gloo, older torch sums where it is asked to average, and none can scale as it sums."""
+    fully_shard(module, mesh=mesh["data_parallel"]).set_force_sum_reduction_for_comms(True)
+    return module
+
+
 class Sharded(Task):
     def configure_model(self):
         for module in (self.net[0], self.net[3], self.net):
-            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+            shard(module, self.device_mesh)
 
 
 @scenario
@@ -112,10 +118,20 @@ def fsdp2_with_accumulation_and_unequal_batches():
 
 
 @scenario
+def gradients_that_are_summed_over_ranks_have_no_variance():
+    class Summed(Task):
+        def configure_model(self):
+            shard(self.net, self.device_mesh).set_gradient_divide_factor(1.0)
+
+    steps = train(Summed(), loader(32), strategy=ModelParallelStrategy(2, 1))
+    assert [(len(step.norms), step.variance) for step in steps.values()] == [(16, None)] * 2
+
+
+@scenario
 def fsdp2_with_unused_parameters():
     class Idle(Task):
         def configure_model(self):
-            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+            shard(self.net, self.device_mesh)
 
     task = Idle(oracle.Net(lambda net, x: net.body(x), body=network(), idle=nn.Linear(2, 2)))
     assert_global(task, train(task, loader(32), strategy=ModelParallelStrategy(2, 1)))
