@@ -44,10 +44,10 @@ export function chart({ label, lines, bands = [], points = [], height = 280, flo
     cursor: { y: false, points: { show: false } },
     scales: {
       x: { time: false, range: (_, from, to) => (from <= data[0][0] && to >= data[0].at(-1) ? [first - margin, last + margin] : [from, to]) },
-      y: { distr: 3, range: () => [Math.max(low, floor, high / 1e12) / 1.5, high * 1.5] },
+      y: { distr: 3, range: () => [Math.max(low, floor, high / 1e8) / 1.5, high * 1.5] },
     },
     axes: [
-      { ...axis, label: "step", size: 28, labelSize: 18, space: 70, incrs: stepIncrements() },
+      { ...axis, label: "step", size: 28, labelSize: 18, space: last < 1e4 ? 48 : 70, incrs: stepIncrements() },
       { ...axis, label: `${label} (log scale)`, size: 58, labelSize: 18, splits: (_, __, from, to) => ticks(from, to), filter: (_, all) => all, values: (_, all) => all.map(number) },
     ],
     series: [{}, ...lines.map(({ stroke, width = 0, dash, dots, steps }) => ({ stroke, width, dash, points: { show: width > 0 && (dots || steps.length < 3), size: 5, fill: stroke } }))],

@@ -71,7 +71,7 @@ function noiseCard(runs) {
     lines.push({ label: `noise scale${suffix}`, steps: own.steps, values: own.noise[0], stroke, width: 2 });
     lines.push({ label: `at least${suffix}`, steps: own.steps, values: bounds, stroke, width: 2, dash: [4, 4] });
   }
-  const entries = runs.map((run) => ["line", run.shade, runs.length > 1 ? run.name : "noise scale"]);
+  const entries = runs.map((run) => ["line", run.shade, runs.length > 1 ? `${run.name}, batch ${number(run.data.usual_batch_size)}` : "noise scale"]);
   entries.push(["band", shade, "95% interval"], ["dashed", shade, "lower bound"], ["line", colour("muted"), "batch size"]);
   const explanation = "The batch size at which noise and signal are equal. Above the batch in use, noise dominates.";
   return card("Noise scale", explanation, chart({ label: "examples", lines, bands: [{ between: [0, 1], fill: `${shade}33` }] }), legend(entries));
