@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
+from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -50,6 +51,9 @@ class _CLI(LightningCLI):
         parser.add_class_arguments(PerGradCallback, "pergrad")
 
     def instantiate_classes(self) -> None:
+        config = self.config[self.subcommand] if self.subcommand else self.config
+        if config.get("pergrad") is None:  # A section with nothing in it.
+            config["pergrad"] = Namespace(strict=False)
         try:
             super().instantiate_classes()
         except (MisconfigurationException, TypeError, ValueError) as error:

@@ -132,6 +132,10 @@ class BackwardPass:
             self._substitute(site.node, outcome.substitute)
 
     def _meet(self, site: Site, grads: dict[int, Tensor], may_fuse: bool) -> Outcome:
+        if self.context.tracer.shared_noise and not all(
+            value and value.label.sampled for value in site.values.values()
+        ):
+            raise Unmeasurable("it is applied to noise whose rows belong to no one example")
         self.ledger.dtypes.update([grad.dtype for grad in grads.values() if grad.is_floating_point()])
         if (fit := self.context.fit) is not None and site.kind is Kind.OWNED and 0 in grads:
             fit.read_error(site.owners[0], grads[0], self.size)

@@ -23,6 +23,7 @@ _ADDITIVE = frozenset({"add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat
 _SCALING = frozenset({"mul", "div", "dot"})
 
 _UNSEEN = "it was written by code that PyTorch's dispatcher does not see"
+SHARED_NOISE = "noise with as many rows as the batch is shared among the examples"
 MIXED_LOSS = "the loss is not a sum over examples: {} acts on values pooled over the batch"
 
 
@@ -111,6 +112,10 @@ def _propagate(call: Call, bound: BoundCall) -> tuple[list[Ids], frozenset[str],
         if index == 0 and any((clash(merged, part) & (merged >= 0)).any() for part in parts):
             lost = next((arg.operand.label.lost for arg in bound.inputs if arg.operand.label.lost), None)
             reasons.add(f"examples may interact: {lost}" if lost else f"{name} combines different examples")
+            if any(
+                _is_latent(arg) and clash(merged, part).any() for (arg, _), part in zip(named, parts, strict=True)
+            ) and any(arg.operand.label.sampled for arg in bound.inputs):
+                reasons.add(SHARED_NOISE)
     mixes = set(spec.mixes)
     for arg, arg_names in named:
         dims = [dim for dim, dim_name in enumerate(arg_names) if dim_name in mixes]
@@ -119,6 +124,10 @@ def _propagate(call: Call, bound: BoundCall) -> tuple[list[Ids], frozenset[str],
     if _bends_the_loss(bound) and shapes and (ids[0] < 0).all():
         reasons.add(MIXED_LOSS.format(name))
     return ids, frozenset(reasons), None
+
+
+def _is_latent(arg: Argument) -> bool:
+    return arg.operand.label.noise and not arg.operand.label.sampled and not arg.owners.free
 
 
 def _plain(name: str) -> str:

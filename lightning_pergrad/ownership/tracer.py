@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pergrad.ownership.calls import BoundCall, Call, Label, Operand, host_values, label, operator_name
-from lightning_pergrad.ownership.inference import infer, infer_bound, is_view
+from lightning_pergrad.ownership.inference import SHARED_NOISE, infer, infer_bound, is_view
 from lightning_pergrad.ownership.layout import FREE, POOLED, Geometry, read, striped, write
 from lightning_pergrad.ownership.owners import Owners, forget, memoized, pool
 
@@ -80,6 +80,8 @@ class Tracer(TorchDispatchMode):
         #: Once set to `False`: whether two tensors that need gradients have met since.
         self.joined: bool | None = None
         self._slopes: dict[int, Any] = {}
+        #: Whether noise that was taken for a generator's batch turned out to serve all examples alike.
+        self.shared_noise = False
         self._drew_noise = self._has_windows = False
         self._hooked: list[int] = []
         self._key = object()
@@ -118,7 +120,7 @@ class Tracer(TorchDispatchMode):
         if not _has_storage(tensor) or (layout := striped(geometry, dim, self.size)) is None:
             return
         memory = self._memory(tensor)
-        known = label(layout, memory.label.coupled, sampled=sampled)
+        known = label(layout, memory.label.coupled, noise=not sampled, sampled=sampled)
         if geometry.fills(nbytes):
             memory.label = known
         else:
@@ -270,6 +272,7 @@ class Tracer(TorchDispatchMode):
             if known is not None:
                 self._assign(output, known)
                 self._drew_noise |= known.noise
+                self.shared_noise |= SHARED_NOISE in known.coupled
         if writes_unreturned:
             self._lose_written(BoundCall(call, tensors), results)
 

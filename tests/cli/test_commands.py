@@ -59,9 +59,12 @@ def test_the_demo_finds_its_planted_labels_and_samples_prints_them(pergrad):
     assert (status, len(said.splitlines()), said.splitlines()[2].split()[0]) == (0, 5, top)
 
 
-def test_a_config_means_the_same_with_a_bom_crlf_and_an_exponent(pergrad):
+def test_a_config_means_the_same_with_a_bom_crlf_an_exponent_and_an_empty_section(pergrad):
     clean = (CONFIGS / "digits.yaml").read_text()
-    Path("odd.yaml").write_bytes(b"\xef\xbb\xbf" + clean.replace("0.003", "3e-3").replace("\n", "\r\n").encode())
+    Path("odd.yaml").write_bytes(
+        b"\xef\xbb\xbf"
+        + clean.replace("0.003", "3e-3").replace("  every_n_steps: 1\n", "").replace("\n", "\r\n").encode()
+    )
     for config in (CONFIGS / "digits.yaml", "odd.yaml", "lightning_logs/version_0/config.yaml"):
         assert pergrad("fit", "--config", config, "--trainer.max_epochs=1")[0] == 0
     first, *others = (scalars("pergrad/variance", f"lightning_logs/version_{number}") for number in range(3))

@@ -70,6 +70,11 @@ def test_a_batch_that_is_a_slice_of_a_dataset():
     assert_exact(nn.Linear(4, 4), (torch.randn(20, 4, 4)[8:16:2],))
 
 
+def test_noise_with_as_many_rows_as_the_batch_is_not_taken_for_examples_when_all_of_them_read_it():
+    model = Net(lambda m, x: m.b(x) @ m.a(torch.randn(4, 4)), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+    assert list(assert_exact(model, (torch.randn(4, 4),), partly=True).uncovered) == ["a.weight", "a.bias"]
+
+
 def test_rows_that_left_pytorch_are_not_guessed_at():
     model = Net(
         lambda m, x: m.a(torch.from_numpy(x.numpy()[::-1].copy())) + m.b(x), a=nn.Linear(4, 4), b=nn.Linear(4, 4)
