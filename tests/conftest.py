@@ -1,4 +1,5 @@
 import logging
+import os
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 pytest.register_assert_rewrite("tests.oracle", "tests.training")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+# Tests run side by side, and so do the processes that they start. Waiting threads would spin against each other.
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
