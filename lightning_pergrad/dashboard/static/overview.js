@@ -3,6 +3,9 @@
 import { chart, legend } from "./charts.js";
 import { card, colour, h, link, note, number, preview, shares, who, whole } from "./dom.js";
 
+/** How far the noise scale must be from the batch size for either to dominate. */
+const CLEARLY = 1.5;
+
 export async function overview(app) {
   const runs = await Promise.all(app.compared().map(async (run) => ({ ...run, data: await app.overview(run.name) })));
   const [{ data }] = runs;
@@ -17,10 +20,11 @@ function noiseAnswer({ noise, usual_batch_size: batch }) {
   const [scale, lower, upper] = noise.map((values) => values.at(-1));
   const question = "How noisy is the gradient?";
   if (lower === null) return card(question, null, h("p.headline", "Not known yet"), note("It takes two steps with a variance."));
-  const verdict = lower > batch ? "Mostly noise" : upper !== null && upper < batch ? "Mostly signal" : scale === null ? "Too early to tell" : "As much noise as signal";
+  const otherwise = scale === null || upper > 4 * lower ? "Too early to tell" : "As much noise as signal";
+  const verdict = lower > CLEARLY * batch ? "Mostly noise" : upper !== null && upper < batch / CLEARLY ? "Mostly signal" : otherwise;
   const estimate = scale === null ? `at least ${number(lower)}` : `${number(scale)} (${number(lower)} to ${number(upper)})`;
   const advice = { "Mostly noise": " A larger batch would average much of it away.", "Mostly signal": " A larger batch would add little." }[verdict];
-  return card(question, null, h("p.headline", verdict), note(`The noise scale is ${estimate} examples, and the batch has ${number(batch)}.${advice ?? ""}`));
+  return card(question, null, h("p.headline", verdict), note(`The noise scale is ${estimate} examples, and the batch has ${whole(batch)}.${advice ?? ""}`));
 }
 
 function layersAnswer(app, { noisiest }) {
@@ -71,7 +75,7 @@ function noiseCard(runs) {
     lines.push({ label: `noise scale${suffix}`, steps: own.steps, values: own.noise[0], stroke, width: 2 });
     lines.push({ label: `at least${suffix}`, steps: own.steps, values: bounds, stroke, width: 2, dash: [4, 4] });
   }
-  const entries = runs.map((run) => ["line", run.shade, runs.length > 1 ? `${run.name}, batch ${number(run.data.usual_batch_size)}` : "noise scale"]);
+  const entries = runs.map((run) => ["line", run.shade, runs.length > 1 ? `${run.name}, batch ${whole(run.data.usual_batch_size)}` : "noise scale"]);
   entries.push(["band", shade, "95% interval"], ["dashed", shade, "lower bound"], ["line", colour("muted"), "batch size"]);
   const explanation = "The batch size at which noise and signal are equal. Above the batch in use, noise dominates.";
   return card("Noise scale", explanation, chart({ label: "examples", lines, bands: [{ between: [0, 1], fill: `${shade}33` }] }), legend(entries));
