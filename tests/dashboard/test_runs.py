@@ -26,7 +26,7 @@ def test_files_of_format_1_open_whole():
 
 def test_files_that_were_cut_short_show_what_they_have():
     folder = Path(shutil.copytree(STORED, "copy"))
-    for path in folder.iterdir():
+    for path in folder.glob("*.*"):
         path.write_bytes(path.read_bytes()[:-20])
     history = read_history(folder)
     assert [line["step"] for line in history.lines[0]] == [9, 19, 29]
