@@ -1,8 +1,9 @@
 """Running a user's `backward` again, on copies, so that training cannot tell."""
 
+import contextlib
 import copy
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,19 @@ class _NoAccumulation(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@contextlib.contextmanager
+def streams_rewound(devices: Iterable[torch.device]) -> Iterator[None]:
+    """After this block, the random streams of Python, NumPy, the CPU and these devices are where they were."""
+    accelerators = list({device for device in devices if device.type != "cpu"})
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cpu"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
 def run_backward(node: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     """The result of a custom function's backward, one entry for each of `node.next_functions`.
 
@@ -81,16 +95,10 @@ def run_backward(node: Any, grads: Sequence[Tensor | None]) -> list[Tensor | Non
     function = node._forward_cls
     backward = function.vjp if function.backward is torch.autograd.Function.backward else function.backward
     device = next(grad.device for grad in grads if grad is not None)
-    accelerators = [] if device.type == "cpu" else [device]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(accelerators, device_type=device.type), _OwnMemoryOnly():
-            context, copies = _Context(node), _copied(list(grads))
-            with _NoAccumulation():
-                results = backward(context, *copies)
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with streams_rewound([device]), _OwnMemoryOnly():
+        context, copies = _Context(node), _copied(list(grads))
+        with _NoAccumulation():
+            results = backward(context, *copies)
     results = results if isinstance(results, tuple) else (results,)
     needed = (result for result, needs in zip(results, node.needs_input_grad, strict=False) if needs)
     return [None if source is None else next(needed) for source, _ in node.next_functions]

@@ -2,18 +2,17 @@
 
 import contextlib
 import inspect
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_pergrad.engine.options import Options
 from lightning_pergrad.engine.parameters import Model, gradients_aside, named_tensors
 from lightning_pergrad.engine.recorder import Recorder
+from lightning_pergrad.engine.sandbox import streams_rewound
 from lightning_pergrad.ownership.batch import batch_size_of
 from lightning_pergrad.ownership.tracer import TOKEN_MEAN
 
@@ -154,14 +153,9 @@ def _gradients(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def _undone(model: Model, tensors: dict[str, Tensor]) -> Iterator[None]:
     """Every pass starts from the same buffers and random streams."""
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if isinstance(model, nn.Module) else []
-    accelerators = {tensor.device for tensor in tensors.values() if not tensor.is_cpu}
-    kind = next(iter(accelerators)).type if accelerators else "cpu"
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(list(accelerators), device_type=kind), gradients_aside(tensors):
+        with streams_rewound(tensor.device for tensor in tensors.values()), gradients_aside(tensors):
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
         for buffer, value in buffers:
             buffer.data.copy_(value)

@@ -49,11 +49,11 @@ class Driver:
         return (due or self._armed) if self._fresh else self._measuring
 
     def start_batch(self, batch: Any) -> None:
-        measuring, ids = self.is_due(), self.identity and self.identity.ids(batch)
+        measuring, ids = self.is_due(), None if self.identity is None else self.identity.ids(batch)
         self._armed = not measuring and (self._armed or trainers.is_due(self.trainer, self.every))
         self._measuring, self._stepped, self._closures = measuring, False, None
         if measuring:
-            self.run.begin(batch, ids if isinstance(ids, Tensor | list) else None, self.trainer.optimizers)
+            self.run.begin(batch, ids, self.trainer.optimizers)
         else:
             self.run.abandon()
 

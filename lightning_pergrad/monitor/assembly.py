@@ -16,6 +16,7 @@ from lightning_pergrad.monitor.window import Share
 from lightning_pergrad.tracking.candidates import Candidates
 from lightning_pergrad.tracking.reading import Coverage
 
+MEASURE = "measure a step"
 _PROBES = 4
 
 
@@ -98,7 +99,7 @@ class Assembler:
         numbered = all(header.ids is True for header in headers)
 
         tables, ids = None, None
-        with self.guard("measure a step"):
+        with self.guard(MEASURE):
             if numbered and share.parts:
                 parts = [part.ids for part in share.parts if isinstance(part.ids, Tensor)]
                 ids = parts[0] if len(parts) == 1 else torch.cat([x.to(parts[0].device) for x in parts])

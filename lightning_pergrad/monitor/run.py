@@ -15,7 +15,7 @@ from lightning_pergrad.engine.parameters import named_tensors
 from lightning_pergrad.engine.recorder import Recorder
 from lightning_pergrad.engine.results import stacked
 from lightning_pergrad.monitor import models, tables
-from lightning_pergrad.monitor.assembly import Assembler, Header, averaged
+from lightning_pergrad.monitor.assembly import MEASURE, Assembler, Header, averaged
 from lightning_pergrad.monitor.batches import BatchReader, Ids
 from lightning_pergrad.monitor.bookkeeper import WRITE, Bookkeeper
 from lightning_pergrad.monitor.guard import Guard
@@ -32,7 +32,6 @@ from lightning_pergrad.rules.rows import on_device
 from lightning_pergrad.tracking.candidates import Excerpt
 from lightning_pergrad.tracking.memory import Memory
 
-MEASURE = "measure a step"
 #: Shares are held against `.grad` until every optimizer has stepped, or this many steps have been measured.
 _CHECKED_STEPS = 8
 _HOOKED = "DDP reduces gradients through a communication hook, so their mean is not known exactly"
