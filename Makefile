@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint install-check
+.PHONY: demo test lint install-check gpu-check
 
 demo: .venv/installed
 	$(BIN)/pergrad demo
@@ -15,6 +15,10 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# This one installs nothing, and uses the Python that is active.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu
 
 install-check: .venv/dev
 	.ci/install-check $(BIN)/python

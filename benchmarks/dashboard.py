@@ -14,7 +14,7 @@ from torch import nn
 from lightning_pergrad import Monitor
 from lightning_pergrad.monitor.measurement import ByExample, ByLayer, Facts, Measurement
 from lightning_pergrad.tracking.candidates import Excerpt
-from lightning_pergrad.tracking.reading import Coverage
+from lightning_pergrad.tracking.host_stats import Coverage
 from tests.dashboard.browser import chromium, open_tab, tensorboard
 
 STEPS, BATCH, SAMPLES = 100_000, 1024, 1_281_167

@@ -35,8 +35,8 @@ def in_this_process(options):
     except Exception as error:
         memory = "allocate memory" in str(error) or isinstance(error, MemoryError | torch.OutOfMemoryError)
         result = {"failure": "out of memory" if memory else f"{type(error).__name__}: {str(error).splitlines()[0]:.90}"}
-    print(f"\n{json.dumps(result)}", flush=True)
-    os._exit(0)  # The Trainers are in the middle of a fit.
+    print(f"\n{json.dumps(result)}")
+    trial.leave()
 
 
 def in_its_own_process(workload, contender):

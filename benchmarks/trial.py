@@ -4,13 +4,14 @@ import contextlib
 import copy
 import functools
 import itertools
+import os
 import statistics
+import sys
 import tempfile
 import time
 
 import lightning as L
 import torch
-from greenlet import getcurrent, greenlet
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -29,20 +30,21 @@ DTYPES = {"32-true": None, "bf16-mixed": torch.bfloat16}
 # Training on one batch would fit it, and denormal gradients would then slow a CPU down.
 LR = 1e-8
 WARM_UP = 2
+QUIET = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 class WrongNorms(Exception):
     pass
 
 
-def in_a_loop(contender, model, x, y, precision, _):
+def in_a_loop(contender, model, x, y, precision, _, fused=None):
     """A function that takes one whole step and returns its norms."""
     dtype = DTYPES[precision]
     autocast = functools.partial(torch.autocast, x.device.type, dtype) if dtype else contextlib.nullcontext
     gradients = contenders.LOOPS.get(contender, contenders.plain)(model, autocast)
-    optimizer = torch.optim.AdamW(contenders.trained(model).values(), LR)
+    optimizer = torch.optim.AdamW(contenders.trained(model).values(), LR, fused=fused)
 
-    def step():
+    def step(x=x, y=y):
         norms = gradients(x, y)
         optimizer.step()
         optimizer.zero_grad()
@@ -52,9 +54,9 @@ def in_a_loop(contender, model, x, y, precision, _):
 
 
 class Task(L.LightningModule):
-    def __init__(self, model):
+    def __init__(self, model, fused=None):
         super().__init__()
-        self.model = model
+        self.model, self.fused = model, fused
 
     def training_step(self, batch):
         value = loss(self.model(batch[0]), batch[1])
@@ -62,11 +64,13 @@ class Task(L.LightningModule):
         return value
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(contenders.trained(self).values(), LR)
+        return torch.optim.AdamW(contenders.trained(self).values(), LR, fused=self.fused)
 
 
-def in_a_trainer(contender, model, x, y, precision, interval, compiled=False):
+def in_a_trainer(contender, model, x, y, precision, interval, compiled=False, fused=None):
     """The same for a real Trainer, which runs as a coroutine so that it can take turns with another."""
+    from greenlet import getcurrent, greenlet
+
     caller, folder = getcurrent(), tempfile.TemporaryDirectory()
     ours = [PerGradCallback(strict=True, **TRAINERS[contender][0])] if contender else []
 
@@ -82,10 +86,10 @@ def in_a_trainer(contender, model, x, y, precision, interval, compiled=False):
         log_every_n_steps=interval,
         default_root_dir=folder.name,
         callbacks=[*ours, LambdaCallback(on_train_batch_end=hand_back)],
-        **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
+        **QUIET,
     )
     loader = DataLoader(Subset(TensorDataset(x.cpu(), y.cpu()), list(range(len(x))) * 200), len(x))
-    fit = greenlet(lambda: folder and trainer.fit(Task(torch.compile(model) if compiled else model), loader))
+    fit = greenlet(lambda: folder and trainer.fit(Task(torch.compile(model) if compiled else model, fused), loader))
 
     def step():
         fit.switch()
@@ -131,6 +135,22 @@ def peak_bytes(step, model, device, steps):
     return resident + max(itertools.accumulate(event.nbytes() for event in events))
 
 
+def typical_ratios(pairs, interval, warm_up, first):
+    """The median and the quartiles of the second times over the first. `first` is the number of the first step."""
+    # Logging steps are rare, so a median would hide them. Their excess is spread over the interval.
+    numbered = list(enumerate(pairs, first))[warm_up:]
+    low, ratio, high = statistics.quantiles(b / a for count, (a, b) in numbered if interval == 1 or count % interval)
+    logging = [b / a for count, (a, b) in numbered if count % interval == 0]
+    excess = (statistics.median(logging) - ratio) / interval if interval > 1 else 0
+    return [each + excess for each in (ratio, low, high)]
+
+
+def leave():
+    """End the process, whose Trainers are in the middle of a fit."""
+    sys.stdout.flush()
+    os._exit(0)
+
+
 def run(build, contender, device, precision, budget):
     """Time for about `budget` seconds. Returns the plain step's cost, and the contender's as ratios to it."""
     torch.manual_seed(0)
@@ -150,16 +170,11 @@ def run(build, contender, device, precision, budget):
     while time.monotonic() < deadline or len(pairs) < WARM_UP + max(9, interval):
         order = 1 if len(pairs) % 4 in (0, 3) else -1
         pairs.append([seconds(step, x.device) for step in steps[::order]][::order])
-    # Logging steps are rare, so a median would hide them. Their excess is spread over the interval.
-    numbered = list(enumerate(pairs, 2))[WARM_UP:]
-    low, ratio, high = statistics.quantiles(b / a for count, (a, b) in numbered if interval == 1 or count % interval)
-    logging = [b / a for count, (a, b) in numbered if count % interval == 0]
-    excess = (statistics.median(logging) - ratio) / interval if interval > 1 else 0
     peaks = [peak_bytes(step, model, x.device, 20 if quick else 1) for step in steps]
-    plain = statistics.median(a for _, (a, _) in numbered)
+    plain = statistics.median(a for a, _ in pairs[WARM_UP:])
     return {
         "seconds": plain,
         "bytes": peaks[0],
-        "time": [r + excess for r in (ratio, low, high)],
+        "time": typical_ratios(pairs, interval, WARM_UP, first=2),
         "memory": peaks[1] / peaks[0],
     }

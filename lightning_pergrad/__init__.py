@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_pergrad.engine.jacobian import jacobian
-    from lightning_pergrad.engine.step import Step, capture
-    from lightning_pergrad.engine.verify import verify
+    from lightning_pergrad.api.capture import Step, capture
+    from lightning_pergrad.api.jacobian import jacobian
+    from lightning_pergrad.api.verify import verify
     from lightning_pergrad.factors import Outer, Scattered
     from lightning_pergrad.integration.callback import PerGradCallback
     from lightning_pergrad.monitor.loop import Monitor
@@ -42,12 +42,12 @@ _HOMES = {
     "Outlier": "tracking.outliers",
     "PerGradCallback": "integration.callback",
     "Scattered": "factors",
-    "Step": "engine.step",
+    "Step": "api.capture",
     "Use": "rules",
-    "capture": "engine.step",
-    "jacobian": "engine.jacobian",
+    "capture": "api.capture",
+    "jacobian": "api.jacobian",
     "register_rule": "rules",
-    "verify": "engine.verify",
+    "verify": "api.verify",
 }
 
 

@@ -78,6 +78,19 @@ def assert_exact(model, batch, losses=squares, *, slow=False, partly=False, rtol
     return step
 
 
+def norms_of(grads):
+    return {name: g.reshape(len(g), -1).norm(dim=1) for name, g in grads.items()}
+
+
+def assert_norms(model, batch, losses=squares, *, partly=False, rtol=1e-4, **options):
+    """One step's norms match the oracle's."""
+    want, step = per_example(model, batch, losses), measure(model, batch, losses, **options)
+    assert partly or not step.uncovered
+    if covered := {name: g for name, g in want.items() if name not in step.uncovered}:
+        assert_close(step.param_norms, norms_of(covered), rtol)
+    return step
+
+
 class Net(torch.nn.Module):
     """A model from a function and its parts: `Net(lambda m, x: m.a(x) * m.w, a=Linear(3, 3), w=randn(3))`."""
 

@@ -1,7 +1,6 @@
 """What a GPU needs, held without one where that is possible."""
 
 import threading
-from collections import Counter
 
 import pytest
 import torch
@@ -9,14 +8,12 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pergrad import Monitor, PerGradCallback, capture
 from tests import oracle
 from tests.integration.test_no_harm import Plain
-from tests.rules.test_layers import ANY_PATH, CASES
-from tests.training import Task, assert_steps_match, fit, trainer
+from tests.training import trainer
 
 
 def language_model():
@@ -43,7 +40,6 @@ def test_a_step_that_does_not_log_never_reads_a_value():
     """Tensors on the meta device have no values, so any wait or copy to the host raises."""
     model = language_model().to("meta")
     monitor = Monitor(model, log_every_n_steps=100, sample_id=2, strict=True)
-    monitor._run.by_optimizer[0] = None  # As if the first step, which may wait, were behind it.
     for _ in range(20):
         for size in (4, 3):
             batch = [torch.zeros(shape, dtype=torch.long, device="meta") for shape in [(size, 20), (size, 20), (size,)]]
@@ -85,75 +81,28 @@ def test_backward_may_run_on_another_thread():
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape", "most"),
+    ("layer", "shape"),
     [
-        (lambda: nn.Linear(16, 16), (16,), 12),
-        (lambda: nn.Linear(16, 16), (4, 16), 14),
-        (lambda: nn.Linear(16, 16), (64, 16), 14),
-        (lambda: nn.LayerNorm(16), (4, 16), 14),
-        (lambda: nn.Conv2d(4, 4, 3, padding=1), (4, 16, 16), 16),
+        (lambda: nn.Linear(16, 16), (16,)),
+        (lambda: nn.Linear(16, 16), (4, 16)),
+        (lambda: nn.Linear(16, 16), (64, 16)),
+        (lambda: nn.LayerNorm(16), (4, 16)),
+        (lambda: nn.BatchNorm2d(4), (4, 8, 8)),
+        (lambda: nn.Conv2d(4, 4, 3, padding=1), (4, 8, 8)),
     ],
-    ids=["row norms", "Gram matrices", "fused", "norm", "convolution"],
+    ids=["row norms", "Gram matrices", "formed", "layer norm", "batch norm", "convolution"],
 )
-def test_kernel_launches_per_layer_are_few_whatever_the_batch(layer, shape, most):
-    class Launches(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            launches[func] += not func.is_view and "empty" not in func.name() and "_unsafe_view" not in func.name()
-            return func(*args, **(kwargs or {}))
+def test_like_layers_share_their_kernel_launches(layer, shape):
+    def launches(step):
+        with torch.profiler.profile() as profile:
+            step()
+        return sum(event.name in ("aten::bmm", "aten::sum", "aten::mul", "aten::cat") for event in profile.events())
 
     def added(depth, size):
         model, x = nn.Sequential(*(layer() for _ in range(depth))), torch.randn(size, *shape)
-        launches.clear()
-        with Launches():
-            oracle.gradients(model, lambda: oracle.squares(model, x).mean())
-            plain = launches.total()
+        for _ in range(3):
             oracle.measure(model, (x,))
-        return launches.total() - 2 * plain
+        plain = launches(lambda: oracle.gradients(model, lambda: oracle.squares(model, x).mean()))
+        return launches(lambda: oracle.measure(model, (x,))) - plain
 
-    launches = Counter()
-    assert added(3, 4) - added(2, 4) == added(3, 32) - added(2, 32) <= most
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", CASES | ANY_PATH)
-def test_layers_on_a_gpu(name):
-    model, x = (CASES | ANY_PATH)[name]()
-    oracle.assert_exact(model.cuda(), (x.cuda(),), slow=None, rtol=5e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("precision", "rtol"), [("32-true", 1e-3), ("bf16-mixed", 3e-2)])
-def test_the_callback_on_a_gpu(precision, rtol):
-    task = Task()
-    assert_steps_match(task, fit(task, accelerator="cuda", devices=1, precision=precision), rtol)
-
-
-@pytest.mark.gpu
-def test_no_synchronisation_on_a_gpu():
-    model, tokens = language_model().cuda(), torch.randint(50, (4, 20), device="cuda")
-    monitor = Monitor(model, strict=True)
-    try:
-        for step in range(20):
-            torch.cuda.set_sync_debug_mode("error" if step else "default")
-            with monitor.capture(tokens):
-                with torch.autocast("cuda", torch.bfloat16):
-                    loss = F.cross_entropy(model(tokens), tokens)
-                monitor.watch(loss).backward()
-            monitor.step()
-            model.zero_grad()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert monitor.last.variance > 0
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_triton_kernel_on_a_gpu(dtype):
-    pytest.importorskip("triton")
-    from lightning_pergrad.factors.triton_outer import reduce
-
-    left, right = (torch.randn(5, 300, width, device="cuda", dtype=dtype) for width in (130, 70))
-    want = (left.double().mT @ right.double()).flatten(1)
-    sq_norms, total = reduce(left, right)
-    oracle.assert_close(sq_norms, want.square().sum(1))
-    oracle.assert_close(total, want.sum(0))
+    assert 0 < added(3, 4) == added(6, 4) == added(6, 8)

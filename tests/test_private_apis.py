@@ -10,11 +10,16 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from tensorboard.backend.event_processing import data_ingester
 from torch import nn
+from torch.distributed.algorithms.join import Joinable
+from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 from torch.utils.data import DataLoader
+from torch.utils.hooks import RemovableHandle
+from torch.utils.tensorboard import SummaryWriter
 
-from lightning_pergrad.ownership.tracer import SHOWS_SAVED
+from lightning_pergrad import torch_compat
+from lightning_pergrad.torch_compat import SHOWS_SAVED
 from tests.training import Task, loader, trainer
 
 
@@ -91,6 +96,48 @@ def test_versions_and_fused_norms():
     tensor = torch.ones(4)
     assert tensor.mul_(2)._version == tensor[1:]._base._version == 1
     assert torch._foreach_pow(torch._foreach_norm([tensor]), 2) == (16,)
+
+
+def test_every_hook_takes_a_number_from_one_counter_and_a_nodes_hooks_share_a_table():
+    node, before = linear()[2].grad_fn, RemovableHandle.next_id
+    first, second = node.register_prehook(print), node.register_prehook(repr)
+    assert RemovableHandle.next_id == before + 2
+    assert list(first.hooks_dict_ref().values()) == [print, repr] == list(second.hooks_dict_ref().values())
+
+
+def test_function_modes_form_a_stack_and_can_be_switched_off():
+    class Mode(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    mode, seen = Mode(), []
+    torch_compat.push_function_mode(mode)
+    torch.ones(1)
+    with torch_compat.without_function_modes():
+        torch.zeros(1)
+    assert torch_compat.function_modes() == [mode]
+    assert (torch_compat.pop_function_mode(), seen) == (mode, [torch.ones])
+
+
+def test_transforms_can_be_seen():
+    assert torch.vmap(lambda x: x * torch_compat.is_transforming())(torch.ones(1)) != torch_compat.is_transforming()
+
+
+def test_ddp_shows_whether_it_joins():
+    assert "self._join_config = " in inspect.getsource(Joinable.__init__)
+
+
+def test_a_writer_forgets_its_files_when_all_writers_is_cleared():
+    with SummaryWriter("logs") as writer:
+        first, writer.all_writers = writer.file_writer, None
+        writer.add_scalar("a", 1)
+        assert writer.file_writer is not first
+        first.close()
+
+
+def test_every_private_name_is_there():
+    assert torch_compat.missing() == []
 
 
 def test_compiled_code_is_marked():

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pergrad import PerGradCallback
@@ -116,7 +117,15 @@ def scalars(tag, folder="logs/run"):
     return {event.step: event.value for event in events(folder).Scalars(tag)}
 
 
-def hooks_on(model):
-    """Every hook on the model's modules and parameters."""
-    tables = [t for module in model.modules() for name, t in vars(module).items() if "_hooks" in name and t]
-    return tables + [p._backward_hooks for p in model.parameters() if p._backward_hooks]
+def hooks_on(model, *outputs):
+    """Every hook on the model's modules and parameters, and on the nodes of those and behind `outputs`."""
+    tables = [t for module in model.modules() for name, t in vars(module).items() if "_hooks" in name]
+    tables += [table for p in model.parameters() for table in (p._backward_hooks, p._post_accumulate_grad_hooks)]
+    nodes = [get_gradient_edge(tensor).node for tensor in (*model.parameters(), *outputs) if tensor.requires_grad]
+    for node in nodes:
+        nodes += [source for source, _ in node.next_functions if source is not None and source not in nodes]
+        # A node keeps all its hooks of a kind in one table, which a handle leads to.
+        for handle in (node.register_prehook(print), node.register_hook(print)):
+            handle.remove()
+            tables.append(handle.hooks_dict_ref())
+    return [hook for table in tables if table for hook in table.values()]

@@ -3,6 +3,7 @@
 import itertools
 import shlex
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,10 +11,12 @@ from typing import Any, NoReturn
 from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_pergrad.cli import samples
+from lightning_pergrad.cli.cost import measure_cost
 from lightning_pergrad.cli.verification import verify_module
 from lightning_pergrad.demo import Digits
 from lightning_pergrad.integration.callback import PerGradCallback
@@ -93,11 +96,37 @@ def run(command: str, arguments: list[str]) -> None:
     if command == "demo":
         warnings.filterwarnings("ignore", ".*does not have many workers")
         command, arguments = "fit", _DEMO + arguments
-    options = {"parser_kwargs": {"prog": "pergrad"}, "save_config_kwargs": {"overwrite": True}}
-    if command != "verify":
-        _CLI(args=[command, *arguments], **options)  # type: ignore[arg-type]
-        return
-    cli = _CLI(args=arguments, run=False, **options)  # type: ignore[arg-type]
+    if command == "verify":
+        _verify(arguments)
+    elif command == "cost":
+        _cost(arguments)
+    else:
+        _cli([command, *arguments], save_config_kwargs={"overwrite": True})
+
+
+def _cli(arguments: list[str], **options: Any) -> _CLI:
+    return _CLI(args=arguments, parser_kwargs={"prog": "pergrad"}, **options)
+
+
+def _cost(arguments: list[str]) -> None:
+    """The run leaves nothing behind: it logs to a temporary folder, and neither validates nor saves checkpoints."""
+    with tempfile.TemporaryDirectory() as folder:
+        limits = "max_epochs=-1", "max_steps=-1", "min_epochs=0", "min_steps=0", "limit_val_batches=0"
+        quiet = "logger=true", f"default_root_dir={folder}", "enable_progress_bar=false", "enable_model_summary=false"
+        settings = [f"--trainer.{setting}" for setting in (*limits, *quiet)]
+        cli = _cli([*arguments, *settings], run=False, save_config_callback=None)
+        trainer: Any = cli.trainer
+        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, Checkpoint | EarlyStopping)]
+        try:
+            cost = measure_cost(trainer, cli.model, cli.datamodule)
+        except NotImplementedError as error:
+            _refuse(error)
+    if trainer.is_global_zero:
+        print(f"\n{cost}")
+
+
+def _verify(arguments: list[str]) -> None:
+    cli = _cli(arguments, run=False, save_config_callback=None)
     callback = next(c for c in cli.trainer.callbacks if isinstance(c, PerGradCallback))  # type: ignore[attr-defined]
     try:
         verification = verify_module(cli.model, cli.datamodule, callback._settings)

@@ -9,6 +9,7 @@ usage: pergrad <command> [options]
   demo      train on scikit-learn's digits with some wrong labels, and find them
   fit       train with per-example gradients measured: --config FILE, --model CLASS, --data CLASS
   verify    hold a model's per-example gradients against a backward pass for each example
+  cost      time a model's training steps with and without the measuring, on the config's device
   samples   print the most suspect samples of a run
   validate, test, predict
             as in any LightningCLI
@@ -24,7 +25,7 @@ def main() -> None:
         from lightning_pergrad.cli.samples import print_samples
 
         print_samples(arguments)
-    elif command in ("demo", "fit", "verify", "validate", "test", "predict") or command.startswith("-"):
+    elif command in ("demo", "fit", "verify", "cost", "validate", "test", "predict") or command.startswith("-"):
         from lightning_pergrad.cli import commands
 
         sys.path.insert(0, os.getcwd())  # For the user's own classes, as `python -m` would.

@@ -8,12 +8,12 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_pergrad.engine.options import Options
-from lightning_pergrad.engine.verify import Verification, compare
+from lightning_pergrad.api.verify import Verification, compare
+from lightning_pergrad.batch.description import describe
+from lightning_pergrad.batch.structure import map_batch
 from lightning_pergrad.monitor.batches import BatchReader
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.monitor.settings import Settings
-from lightning_pergrad.ownership.batch import map_batch
 
 _EXAMPLES = 8
 
@@ -47,8 +47,9 @@ class _Verifier(Callback):
 
         # Dropout would draw other masks for one example than for several, and batch statistics would couple them.
         pl_module.eval()
-        first, options = rows(0, count), Options(count, self.settings.reduction, dim)
-        self.result = compare(pl_module, first, options, lambda: loss(first), lambda index: loss(rows(index, 1)))
+        first, reduction = rows(0, count), self.settings.reduction
+        described = describe(first, count, dim)
+        self.result = compare(pl_module, described, reduction, lambda: loss(first), lambda k: loss(rows(k, 1)))
 
 
 def verify_module(module: LightningModule, data: LightningDataModule | None, settings: Settings) -> Verification:

@@ -3,10 +3,10 @@
 from lightning_pergrad.factors.base import Factor, Fusable, squared_norm, widen
 from lightning_pergrad.factors.combined import Sum, combine
 from lightning_pergrad.factors.conv import Conv, ConvGeometry
-from lightning_pergrad.factors.dense import Computed, Dense, RankOne
+from lightning_pergrad.factors.dense import Computed, Dense, RankOne, Summed
 from lightning_pergrad.factors.outer import Outer
 from lightning_pergrad.factors.scattered import Scattered
-from lightning_pergrad.factors.views import Placed, Scaled, permute
+from lightning_pergrad.factors.views import Folded, Partitioned, Placed, Scaled, permute
 
 __all__ = [
     "Computed",
@@ -14,13 +14,16 @@ __all__ = [
     "ConvGeometry",
     "Dense",
     "Factor",
+    "Folded",
     "Fusable",
     "Outer",
+    "Partitioned",
     "Placed",
     "RankOne",
     "Scaled",
     "Scattered",
     "Sum",
+    "Summed",
     "combine",
     "permute",
     "squared_norm",

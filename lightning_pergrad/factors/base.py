@@ -1,17 +1,14 @@
 """What every factor can do, with slow but bounded defaults."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-# Elements that a kernel may hold in temporaries: cache-sized on a CPU, enough to fill a GPU.
-_CPU_CHUNK = 1 << 20
-_ACCELERATOR_CHUNK = 1 << 25
-# Writing an element of a gradient and reading it back takes about as long as this many multiply-adds.
-_CPU_TRIP, _ACCELERATOR_TRIP = 128, 1024
-# A float32 norm loses digits over millions of terms, so long vectors are summed in runs.
+from lightning_pergrad.factors.devices import costs
+
+# A float32 norm on a CPU loses digits over millions of terms, so long vectors are summed in runs.
 _RUN = 1 << 12
 # MKL spreads a dot product over enough accumulators for longer ones.
 _DOT = 1 << 20 if torch.backends.mkl.is_available() else _RUN
@@ -20,17 +17,22 @@ _WIDE = (torch.float32, torch.float64)
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which sums over `tensor` are accumulated."""
-    return tensor.dtype if tensor.dtype in _WIDE else torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.dtype if tensor.dtype in _WIDE else torch.float32
 
 
 def widen(tensor: Tensor) -> Tensor:
     """`tensor` in at least single precision."""
-    return tensor if tensor.dtype in _WIDE else tensor.to(wide_dtype(tensor))
+    return tensor if tensor.dtype in _WIDE else tensor.float()
+
+
+def is_short(length: int, tensor: Tensor) -> bool:
+    """Whether torch's own norm is exact enough over `length` elements of `tensor`. A GPU sums in a tree."""
+    return not tensor.is_cpu or length <= 4 * _RUN
 
 
 def row_norms(rows: Tensor) -> Tensor:
     """Norms along the last dimension."""
-    if rows.shape[-1] > 4 * _RUN:
+    if not is_short(rows.shape[-1], rows):
         return row_sq_norms(rows).sqrt_()
     norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=wide_dtype(rows))
     return norms
@@ -38,7 +40,7 @@ def row_norms(rows: Tensor) -> Tensor:
 
 def row_sq_norms(rows: Tensor) -> Tensor:
     """Squared norms along the last dimension."""
-    if (width := rows.shape[-1]) <= 4 * _RUN:
+    if is_short(width := rows.shape[-1], rows):
         return row_norms(rows).square_()
     whole = width - width % _RUN
     runs = row_sq_norms(rows[..., :whole].unflatten(-1, (-1, _RUN))).sum(-1)
@@ -49,22 +51,35 @@ def squared_norm(tensor: Tensor) -> Tensor:
     """The squared norm of a whole tensor, dense or sparse."""
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     flat = tensor.reshape(-1)
-    return torch.dot(flat, flat) if flat.dtype in _WIDE and len(flat) <= _DOT else row_sq_norms(flat)
+    return torch.dot(flat, flat) if flat.dtype in _WIDE and flat.shape[0] <= _DOT else row_sq_norms(flat)
 
 
-def spans(count: int, cost: int, device: torch.device) -> Iterator[slice]:
+def spans(count: int, cost: int, device: torch.device) -> list[slice]:
     """Split `count` items of `cost` elements each into chunks that fit the temporary budget."""
-    budget = _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
-    length = max(1, budget // max(1, cost))
-    return (slice(start, min(start + length, count)) for start in range(0, count, length))
+    length = max(1, costs(device).chunk // max(1, cost))
+    if length >= count:
+        return [slice(None)]
+    return [slice(start, min(start + length, count)) for start in range(0, count, length)]
 
 
-def join(pieces: list[Tensor]) -> Tensor:
+def cut(tensor: Tensor, rows: slice) -> Tensor:
+    """`tensor[rows]`, which is free if they are all."""
+    return tensor if rows.stop is None else tensor[rows]
+
+
+def join(pieces: Sequence[Tensor]) -> Tensor:
     """Concatenate per-chunk results."""
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
+
+
+def add_up(tensors: Iterable[Tensor]) -> Tensor:
+    remaining = iter(tensors)
+    return sum(remaining, next(remaining))
 
 
 class Factor(ABC):
@@ -87,13 +102,17 @@ class Factor(ABC):
     def tensors(self) -> tuple[Tensor, ...]:
         """The tensors that the factor holds."""
 
-    def chunks(self) -> Iterator[slice]:
+    def chunks(self) -> list[slice]:
         """Ranges of examples whose dense gradients fit the temporary budget."""
         return spans(self.size, self.numel, self.device)
 
     def sq_norms(self) -> Tensor:
         """Each gradient's squared norm, `[size]`."""
         return join([row_sq_norms(self.dense(examples)) for examples in self.chunks()])
+
+    def careful_sq_norms(self) -> Tensor | None:
+        """The same by a method that survives terms that cancel, or `None` if `sq_norms` is one."""
+        return None
 
     def dots(self, vector: Tensor) -> Tensor:
         """Each gradient's dot product with a flat `vector`, `[size]`."""
@@ -102,8 +121,11 @@ class Factor(ABC):
 
     def total(self) -> Tensor:
         """The sum of the gradients, `[numel]`."""
-        sums = (self.dense(examples).sum(0) for examples in self.chunks())
-        return sum(sums, next(sums))
+        return add_up(self.dense(examples).sum(0) for examples in self.chunks())
+
+    def total_like(self, gradient: Tensor) -> Tensor:
+        """That sum in the shape of `gradient`, and sparse if that is and the factor allows."""
+        return self.total().view(gradient.shape)
 
     def gram(self) -> Tensor:
         """The dot products of all pairs of gradients, `[size, size]`."""
@@ -111,42 +133,51 @@ class Factor(ABC):
 
 
 class Fusable(Factor):
-    """A factor whose norms may be cheapest by forming the gradients, which gives their sum for free."""
+    """Has two ways to its norms: through Gram matrices, or by forming the gradients, which gives their sum too."""
 
-    _sq_norms: Tensor | None = None
+    #: The squared norms, once they are known.
+    known: Tensor | None = None
 
     @abstractmethod
     def costs(self) -> tuple[int, int]:
         """Multiply-adds for one example: to get its norm without forming its gradient, and to form it."""
 
-    def forms_gradients(self, fused: bool = False) -> bool:
-        """Whether that is the cheapest way to their norms. If it is `fused`, only the trip through memory is extra."""
-        implicit, forming = self.costs()
-        trip = self.numel * (_CPU_TRIP if self.device.type == "cpu" else _ACCELERATOR_TRIP)
-        return implicit >= (min(forming, trip) if fused else forming)
-
     @abstractmethod
     def implicit_sq_norms(self) -> Tensor:
         """The squared norms, without forming the gradients."""
 
+    @abstractmethod
+    def formed(self, summed: bool) -> tuple[Tensor, ...]:
+        """The squared norms, from a chunk of gradients at a time, and after them the sum if it is to be `summed`."""
+
+    def forms_gradients(self, fused: bool = False) -> bool:
+        """Whether that is the cheapest way to their norms. If it is `fused`, only the trip through memory is extra."""
+        implicit, forming = self.costs()
+        return implicit >= (min(forming, self.numel * costs(self.device).trip) if fused else forming)
+
     def sq_norms(self) -> Tensor:
-        if self._sq_norms is None:
-            self._sq_norms = self.formed(summed=False)[0] if self.forms_gradients() else self.implicit_sq_norms()
-        return self._sq_norms
+        if self.known is not None:
+            return self.known
+        return self.formed(summed=False)[0] if self.forms_gradients() else self.implicit_sq_norms()
+
+    def careful_sq_norms(self) -> Tensor | None:
+        return None if self.known is not None or self.forms_gradients() else self.formed(summed=False)[0]
 
     def fuse(self) -> Tensor:
         """Form the gradients once: remember their norms and return their sum."""
-        self._sq_norms, total = self.formed(summed=True)
+        self.known, total = self.formed(summed=True)
         return total
 
-    def formed(self, summed: bool) -> tuple[Tensor, ...]:
-        """The squared norms, from a chunk of gradients at a time, and after them the sum if it is to be `summed`."""
-        norms: list[Tensor] = []
-        totals: list[Tensor] = []
-        for examples in self.chunks():
-            block = self.dense(examples)
-            norms.append(row_sq_norms(block))
-            if summed:
-                part = block[0] if len(block) == 1 else block.sum(0)
-                totals = [totals[0].add_(part) if totals else part]
-        return join(norms), *totals
+
+class Held:
+    """A factor that waits while other code runs, which could write to the tensors that it holds."""
+
+    __slots__ = ("factor", "tensors", "versions")
+
+    def __init__(self, factor: Factor) -> None:
+        self.factor, self.tensors = factor, factor.tensors()
+        self.versions = [tensor._version for tensor in self.tensors]
+
+    @property
+    def is_intact(self) -> bool:
+        return self.versions == [tensor._version for tensor in self.tensors]

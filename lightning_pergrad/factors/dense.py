@@ -1,24 +1,25 @@
 """Factors with no structure to exploit beyond their size."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.base import Factor, row_sq_norms, squared_norm, widen
+from lightning_pergrad.factors.base import Factor, cut, join, row_sq_norms, spans, squared_norm, wide_dtype, widen
+from lightning_pergrad.factors.devices import with_triton
 
 
 class Dense(Factor):
-    """The gradients themselves, `[B, ...]`: right for biases and other small tensors."""
+    """The gradients themselves, `[B, ...]`."""
 
     def __init__(self, gradients: Tensor) -> None:
-        size = gradients.shape[0]
-        self.rows = widen(gradients if gradients.ndim == 2 else gradients.reshape(size, gradients.numel() // size))
-        self.size, self.numel = self.rows.shape
-        self.device = gradients.device
+        self.size, self.device = gradients.shape[0], gradients.device
+        self.numel = gradients.numel() // self.size
+        self.rows = gradients if gradients.ndim == 2 else gradients.reshape(self.size, self.numel)
 
     def dense(self, examples: slice) -> Tensor:
-        return self.rows[examples]
+        return widen(cut(self.rows, examples))
 
     def tensors(self) -> tuple[Tensor, ...]:
         return (self.rows,)
@@ -27,7 +28,39 @@ class Dense(Factor):
         return row_sq_norms(self.rows)
 
     def gram(self) -> Tensor:
-        return self.rows @ self.rows.T
+        return (rows := widen(self.rows)) @ rows.T
+
+
+class Summed(Factor):
+    """The gradients of a bias or a scale: `grads · (inputs − mean) · rstd`, summed over `dims`.
+
+    The terms are `grads`, `inputs`, `rstd` and `mean`, or the first few of them. All have the examples first.
+    """
+
+    def __init__(self, dims: tuple[int, ...], *terms: Tensor) -> None:
+        self.dims, self.terms, shape = dims, terms, terms[0].shape
+        self.size, self.device = shape[0], terms[0].device
+        self.numel = math.prod([size for dim, size in enumerate(shape) if dim and dim not in dims])
+
+    def dense(self, examples: slice) -> Tensor:
+        terms = [cut(term, examples) for term in self.terms]
+        if len(terms) > 1 and self.dims:
+            sums = with_triton("summed_products", terms[0], terms[1:], self.dims)
+            if sums is not None:
+                return sums
+        parts = spans(terms[0].shape[0], math.prod(terms[0].shape[1:]) * (len(terms) > 1), self.device)
+        return join([self._sum(*[cut(term, part) for term in terms]) for part in parts])
+
+    def _sum(self, grads: Tensor, *others: Tensor) -> Tensor:
+        if len(others) == 3:
+            grads = torch.sub(others[0], widen(others[2])).mul_(others[1]).mul_(grads)
+        elif others:
+            grads = (others[0] * others[1]).mul_(grads) if len(others) == 2 else grads * others[0]
+        sums = grads.sum(self.dims, dtype=wide_dtype(grads)) if self.dims else widen(grads)
+        return sums if sums.ndim == 2 else sums.reshape(sums.shape[0], self.numel)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.terms
 
 
 class RankOne(Factor):
@@ -36,7 +69,7 @@ class RankOne(Factor):
     def __init__(self, weights: Tensor, vector: Tensor) -> None:
         self.vector = widen(vector.reshape(-1))
         self.weights = weights.to(self.vector)
-        self.size, self.numel, self.device = len(weights), vector.numel(), vector.device
+        self.size, self.numel, self.device = weights.shape[0], vector.numel(), vector.device
 
     def dense(self, examples: slice) -> Tensor:
         return torch.outer(self.weights[examples], self.vector)
@@ -50,9 +83,16 @@ class RankOne(Factor):
     def dots(self, vector: Tensor) -> Tensor:
         return self.weights * (self.vector @ vector.to(self.vector.dtype))
 
+    def total(self) -> Tensor:
+        return self.weights.sum() * self.vector
+
 
 class Computed(Factor):
-    """Gradients that `compute` forms on demand from `sources`, a few examples at a time."""
+    """Gradients that `compute` forms on demand from `sources`, a few examples at a time.
+
+    Args:
+        sweep: Gives the squared norms and the sum at once, where that is cheaper than asking `compute` for each.
+    """
 
     def __init__(
         self,
@@ -61,13 +101,20 @@ class Computed(Factor):
         numel: int,
         sources: tuple[Tensor, ...],
         lasting: bool = True,
+        sweep: Callable[[], tuple[Tensor, Tensor]] | None = None,
     ) -> None:
-        self.compute, self.sources = compute, sources
+        self.compute, self.sources, self.sweep = compute, sources, sweep
         self.size, self.numel, self.device, self.lasting = size, numel, sources[0].device, lasting
 
     def dense(self, examples: slice) -> Tensor:
         block = self.compute(examples)
-        return widen(block.reshape(len(block), self.numel))
+        return widen(block.reshape(block.shape[0], self.numel))
 
     def tensors(self) -> tuple[Tensor, ...]:
         return self.sources
+
+    def sq_norms(self) -> Tensor:
+        return self.sweep()[0] if self.sweep else super().sq_norms()
+
+    def total(self) -> Tensor:
+        return self.sweep()[1] if self.sweep else super().total()

@@ -3,14 +3,18 @@
 import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.base import Factor, join, row_sq_norms, spans, widen
+from lightning_pergrad.factors.base import Factor, add_up, cut, join, row_sq_norms, spans, widen
 from lightning_pergrad.factors.outer import Outer, product
 
 
 class Scattered(Factor):
     """Example `i` adds `values[i, t]` to row `rows[i, t]` of a table of `height` rows.
 
-    `rows` is `[B, T]` and `values` is `[B, T, d]`.
+    `rows` is `[B, T]` and `values` is `[B, T, d]`. A rule for `table[ids]` returns:
+
+    ```python
+    Scattered(use.by_example(ids), use.by_example(use.grad_output), use.shape[0])
+    ```
     """
 
     def __init__(self, rows: Tensor, values: Tensor, height: int) -> None:
@@ -31,8 +35,8 @@ class Scattered(Factor):
         rows = self.rows.contiguous()
         slots = torch.searchsorted(rows.sort(1).values, rows)
         chunks = spans(self.size, self.positions * self.width, self.device)
-        merged = (_add_rows(slots[examples], self.values[examples], self.positions) for examples in chunks)
-        return join([row_sq_norms(block).sum(1) for block in merged])
+        merged = (_add_rows(cut(slots, examples), cut(self.values, examples), self.positions) for examples in chunks)
+        return join([row_sq_norms(block.flatten(1)) for block in merged])
 
     def dots(self, vector: Tensor) -> Tensor:
         return (vector.reshape(self.height, self.width)[self.rows] * widen(self.values)).sum((1, 2))
@@ -40,14 +44,23 @@ class Scattered(Factor):
     def total(self) -> Tensor:
         return _add_rows(self.rows.reshape(1, -1), self.values.flatten(0, 1)[None], self.height).flatten()
 
+    def total_like(self, gradient: Tensor) -> Tensor:
+        if not gradient.is_sparse or gradient.shape != (self.height, self.width):
+            return super().total_like(gradient)
+        rows, values = self.rows.reshape(1, -1), widen(self.values).flatten(0, 1)
+        return torch.sparse_coo_tensor(rows, values, gradient.shape, check_invariants=False)
+
     def inner(self, other: Outer) -> Tensor:
         """Each example's dot product with its gradient in `other`, as between an embedding and its tied head."""
         pieces = []
         for examples in spans(self.size, self.positions * other.positions, self.device):
-            picked = self.rows[examples, None].expand(-1, other.positions, -1)
-            lefts = other.left[examples, 0].gather(2, picked)
-            rights = product(other.right[examples, 0], self.values[examples].mT)
-            pieces.append(rights.mul_(lefts).sum((1, 2)))
+            (left, right), rows, values = other.sides(examples), cut(self.rows, examples), cut(self.values, examples)
+            parts = []
+            for band in spans(other.positions, self.positions, self.device):
+                rights = product(right[:, band], values.mT)
+                lefts = left[:, band].gather(2, rows[:, None].expand_as(rights))
+                parts.append(widen(rights).mul_(lefts).sum((1, 2)))
+            pieces.append(add_up(parts))
         return join(pieces)
 
 
@@ -55,5 +68,5 @@ def _add_rows(rows: Tensor, values: Tensor, height: int) -> Tensor:
     """Add each example's values into a table of its own, `[n, height, d]`."""
     count, _, width = values.shape
     values = widen(values).flatten(0, 1)
-    targets = rows + height * torch.arange(count, device=rows.device)[:, None]
+    targets = torch.arange(count, device=rows.device)[:, None].mul_(height) + rows
     return values.new_zeros(count * height, width).index_add_(0, targets.flatten(), values).view(count, height, width)

@@ -1,22 +1,23 @@
 """`PerGradCallback`."""
 
 import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_pergrad.engine.options import Reduction
+from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.driver import Driver
-from lightning_pergrad.integration.identity import Identity
+from lightning_pergrad.integration.identity import SampleIdTracker
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.monitor.measurement import Measurement
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.run import Run
 from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings
-from lightning_pergrad.tracking.memory import Memory
+from lightning_pergrad.tracking.state import RunState
 
 _EitherCallback = Callback
 if not TYPE_CHECKING:
@@ -29,6 +30,10 @@ if not TYPE_CHECKING:
 
 class PerGradCallback(_EitherCallback):
     """Measures each example's gradient norm and the gradients' variance, and reports outliers and the noise scale.
+
+    ```python
+    Trainer(callbacks=[PerGradCallback()]).fit(model, loader)
+    ```
 
     Args:
         every_n_steps: Measure one optimizer step in this many. By default every step, or for a compiled model
@@ -65,8 +70,10 @@ class PerGradCallback(_EitherCallback):
     ) -> None:
         measured = every_n_steps, reduction, batch_dim, batch_size, include, exclude
         self._settings = Settings(*measured, sample_id, preview, on_outlier, save_batches, fallback, strict)
-        self._guard, self._memory = Guard(strict), Memory()
-        self._identity: Identity | None = None
+        self._guard, self._state = Guard(strict), RunState()
+        #: Whether a state was loaded that no fit has used yet.
+        self._loaded = False
+        self._ids: SampleIdTracker | None = None
         self._driver: Driver | None = None
         self._last: Measurement | None = None
         self._by_optimizer: dict[int, Measurement] = {}
@@ -74,36 +81,34 @@ class PerGradCallback(_EitherCallback):
     @property
     def last(self) -> Measurement | None:
         """The latest optimizer step that was measured, with the examples of all its micro-batches and ranks."""
-        return self._last if self._driver is None else self._driver.run.last
+        return self._last if self._driver is None else self._driver.run.reports.steps.last
 
     @property
     def by_optimizer(self) -> dict[int, Measurement]:
         """The latest measured step of each of the Trainer's optimizers."""
-        return dict(self._by_optimizer if self._driver is None else self._driver.run.by_optimizer)
+        return dict(self._by_optimizer if self._driver is None else self._driver.run.reports.steps.by_optimizer)
 
     def noise_scales(self, optimizer: int = 0) -> dict[str, tuple[float, float, float]]:
         """The running noise scale and the ends of its 95% interval, for the model as `""` and for each layer."""
-        return self._current_memory().noise_scales(optimizer)
+        return self._current_state().noise_scales(optimizer)
 
-    def _current_memory(self) -> Memory:
-        if self._driver is not None:
-            self._driver.run.books.digest()
-        return self._memory
+    def _current_state(self) -> RunState:
+        return self._state if self._driver is None else self._driver.run.reports.digest()
 
     def state_dict(self) -> dict[str, Any]:
         with self._guard("save its statistics"):
-            return self._current_memory().state()
+            return self._current_state().state()
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self._guard("continue the checkpoint's statistics"):
-            self._memory = Memory.restore(state_dict)
+            self._state, self._loaded = RunState.restore(state_dict), self._driver is None
             if self._driver is not None:
-                self._driver.run.books.memory = self._memory
+                self._driver.run.reports.restore(self._state)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and the statistics, and takes no part in a running fit."""
-        idle = {"_identity": None, "_driver": None, "_guard": Guard(self._settings.strict)}
+        idle = {"_ids": None, "_driver": None, "_guard": Guard(self._settings.strict)}
         return vars(self) | idle | {"_last": self.last, "_by_optimizer": self.by_optimizer}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -111,18 +116,19 @@ class PerGradCallback(_EitherCallback):
             return
         self._stop(alone=True)
         self._guard = Guard(self._settings.strict)
-        if trainer.global_step == 0:  # A checkpoint's state, if there is one, is loaded after this.
-            self._memory, self._last, self._by_optimizer = Memory(), None, {}
+        if trainer.global_step == 0 and not self._loaded:  # A checkpoint's state, if any, is loaded after this.
+            self._state, self._last, self._by_optimizer = RunState(), None, {}
 
         def is_due() -> bool:
             # The Tuner trains with the callbacks set aside.
             return self._driver is not None and self in trainer.callbacks and self._driver.is_due()  # type: ignore[attr-defined]
 
-        if self._settings.sample_id is None:
+        if self._settings.sample_id is None and trainers.lack(trainer) is None:
             with self._guard("identify samples"):
-                self._identity = Identity(trainer, self, self._settings.batch_dim, self._guard, is_due)
+                self._ids = SampleIdTracker(trainer, self, self._settings.batch_dim, self._guard, is_due)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._loaded = False
         if (obstacle := trainers.obstacle(trainer)) is not None:
             self._stop(alone=True)
             if trainer.is_global_zero or self._settings.strict:
@@ -130,48 +136,43 @@ class PerGradCallback(_EitherCallback):
         elif trainer.optimizers and next(pl_module.parameters(), None) is not None:
             outputs, ranks = trainers.outputs(trainer, self._guard), Ranks(alone=trainer.world_size == 1)
             model, automatic = trainer.strategy.model or pl_module, pl_module.automatic_optimization
-            run = Run(model, self._settings, self._memory, outputs, ranks, self._guard, continuous=automatic)
-            self._driver = Driver(trainer, run, self._identity)
+            run = Run(model, self._settings, self._state, outputs, ranks, self._guard, continuous=automatic)
+            self._driver = Driver(trainer, run, self._ids)
+
+    def _drive(self, method: Callable[..., None], *arguments: Any) -> None:
+        if self._driver is not None:
+            with self._driver.run.together():
+                method(self._driver, *arguments)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._driver is not None:
-            self._driver.start()
+        self._drive(Driver.start)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._driver is not None:
-            self._driver.start_epoch()
+        self._drive(Driver.start_epoch)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._driver is not None:
-            self._driver.start_batch(batch)
+        self._drive(Driver.start_batch, batch)
 
     def on_before_zero_grad(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._driver is not None and self._driver.automatic:
-            self._driver.run.restart()
+        self._drive(Driver.before_zero_grad)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._driver is not None:
-            self._driver.before_backward(loss)
+        self._drive(Driver.before_backward, loss)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._driver is not None:
-            self._driver.after_backward()
+        self._drive(Driver.after_backward)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._driver is not None:
-            self._driver.before_optimizer_step(optimizer)
+        self._drive(Driver.before_optimizer_step, optimizer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        if self._driver is not None:
-            self._driver.end_batch()
+        self._drive(Driver.end_batch)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._driver is not None:
-            self._driver.refresh()
+        self._drive(Driver.refresh)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._driver is not None:
-            self._driver.refresh()
+        self._drive(Driver.refresh)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop(alone=False)
@@ -187,7 +188,7 @@ class PerGradCallback(_EitherCallback):
             self._guard.warn(f"the last steps could not be reported. {type(error).__name__}: {error}")
 
     def _stop(self, alone: bool) -> None:
-        identity, driver, self._identity = self._identity, self._driver, None
+        identity, driver, self._ids = self._ids, self._driver, None
         if identity is not None:
             identity.close()
         if driver is not None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.ownership.batch import tensors_in
+from lightning_pergrad.batch.structure import tensors_in
 
 _IGNORED = -100
 #: Rows are told apart by about this many of their values, and compared in full only if those agree.

@@ -1,27 +1,30 @@
 """Driving a `Run` from the events of one `Trainer.fit`."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_pergrad import torch_compat
 from lightning_pergrad.integration import trainers
-from lightning_pergrad.integration.identity import Identity, base_indices
+from lightning_pergrad.integration.identity import SampleIdTracker, base_indices
 from lightning_pergrad.monitor import models
-from lightning_pergrad.monitor.bookkeeper import WRITE
+from lightning_pergrad.monitor.guard import WRITE
 from lightning_pergrad.monitor.run import Run
 from lightning_pergrad.reporting.interval import Interval
-from lightning_pergrad.tracking.reading import Array
+from lightning_pergrad.tracking.host_stats import Array
 
 
 class Driver:
     """With automatic optimization a batch has one backward pass. With manual optimization anything may happen in it."""
 
-    def __init__(self, trainer: Any, run: Run, identity: Identity | None) -> None:
-        self.trainer, self.run, self.identity = trainer, run, identity
+    def __init__(self, trainer: Any, run: Run, identity: SampleIdTracker | None) -> None:
+        self.trainer, self.run, self._ids = trainer, run, identity
         self.automatic = trainer.lightning_module.automatic_optimization
         self.every = 0
         self._measuring = self._armed = self._stepped = False
@@ -32,14 +35,19 @@ class Driver:
         self._dataset: tuple[int, Array | None] | None = None
         self._tags: set[str] = set()
         self._hooks = contextlib.ExitStack()
-        for optimizer in () if self.automatic else trainer.optimizers:
-            self._hooks.callback(optimizer.register_step_pre_hook(self._enter_step).remove)
-            self._hooks.callback(optimizer.register_step_post_hook(self._leave_step).remove)
+        #: How many calls of `optimizer.step` are running, and whether the next has been announced by the Trainer.
+        self._depth, self._announced = 0, False
+        if not self.automatic:
+            # On all optimizers, since a wrapper such as SAM's steps an inner one that the Trainer does not know.
+            self._hooks.callback(register_optimizer_step_pre_hook(self._enter_step).remove)
+            self._hooks.callback(register_optimizer_step_post_hook(self._leave_step).remove)
 
     def start(self) -> None:
         """Training begins, so the model is as compiled as it will be."""
         run = self.run
-        self.every = models.cadence(run.model, run.settings.every_n_steps, self.trainer.log_every_n_steps, run.say)
+        self.every = models.cadence(
+            run.model, run.settings.every_n_steps, self.trainer.log_every_n_steps, run.reports.console.say
+        )
 
     def is_due(self) -> bool:
         """Whether to measure the coming batch. Where the module accumulates by hand, its steps are measured whole."""
@@ -49,60 +57,84 @@ class Driver:
         return (due or self._armed) if self._fresh else self._measuring
 
     def start_batch(self, batch: Any) -> None:
-        measuring, ids = self.is_due(), None if self.identity is None else self.identity.ids(batch)
+        measuring, ids = self.is_due(), None if self._ids is None else self._ids.ids(batch)
+        self._announced = False
         self._armed = not measuring and (self._armed or trainers.is_due(self.trainer, self.every))
-        self._measuring, self._stepped, self._closures = measuring, False, None
+        self._measuring, self._stepped, self._closures, self._depth = measuring, False, None, 0
         if measuring:
             self.run.begin(batch, ids, self.trainer.optimizers)
         else:
-            self.run.abandon()
+            self.run.skip()
+
+    def before_zero_grad(self) -> None:
+        if self.automatic:
+            self.run.restart()
 
     def before_backward(self, loss: Tensor) -> None:
-        if self.run.current is not None and not self._closures:
-            self._pause()
+        if self.run.is_measuring and not self._closures:
+            self.run.pause()
             self.run.watch(loss, trainers.loss_factor(self.trainer, loss))
 
     def after_backward(self) -> None:
         if self.automatic:
             self.run.end()
         elif not self._closures:
-            self._resume()
+            self.run.resume()
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         """A closure that runs several times counts once, at the weights that the step starts from."""
-        repeated = self._stepped if self.automatic else bool(self._closures)
-        self._stepped = True
-        if not self._measuring or (repeated and self.automatic):
-            return
-        self._pause()
-        index = next((i for i, known in enumerate(self.trainer.optimizers) if known is optimizer), None)
-        if self.automatic:
-            self.run.end()
-        self.run.collect(optimizer, 0 if self.automatic else None if repeated else index)
-        if self.automatic or self.run.ranks.count == 1:
-            self._commit()
+        self._collect(optimizer, repeated=self._stepped if self.automatic else bool(self._closures))
         if self._closures is None:
-            self._resume()
+            self._announced = True
+            self.run.resume()
         else:
             self._closures += 1
 
-    def _enter_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _collect(self, optimizer: Optimizer, repeated: bool) -> None:
+        self._stepped = True
+        if not self._measuring or (repeated and self.automatic):
+            return
+        self.run.pause()
+        if self.automatic:
+            self.run.end()
+        self.run.collect(optimizer, 0 if self.automatic else None if repeated else self._number(optimizer))
+        if self.automatic or self.run.ranks.count == 1:
+            self._commit()
+
+    def _number(self, optimizer: Optimizer) -> int | None:
+        """Which of the Trainer's optimizers this is, or else shares its parameters with."""
+        known, held = self.trainer.optimizers, _parameter_ids(optimizer)
+        same = (index for index, other in enumerate(known) if other is optimizer)
+        sharing = (index for index, other in enumerate(known) if not held.isdisjoint(_parameter_ids(other)))
+        return next(itertools.chain(same, sharing), None)
+
+    def _is_own_step(self, optimizer: Optimizer) -> bool:
+        """Not one that another optimizer's step encloses, that a backward pass's hook takes, or of another model."""
+        return not self._depth and torch_compat.running_pass() < 0 and self._number(optimizer) is not None
+
+    def _enter_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The optimizer's own arithmetic is not worth tracing, but a closure's forward pass is."""
-        self._closures = 0
-        if len(args) < 2 and kwargs.get("closure") is None:
-            self._pause()
+        with self.run.together():
+            is_own, self._depth = self._is_own_step(optimizer), self._depth + 1
+            if is_own:
+                self._closures = 0
+                if len(args) < 2 and kwargs.get("closure") is None:
+                    self._collect_raw(optimizer)
+                    self.run.pause()
 
-    def _leave_step(self, *_: Any) -> None:
-        self._closures = None
-        self._resume()
+    def _leave_step(self, optimizer: Optimizer, *_: Any) -> None:
+        with self.run.together():
+            self._depth = max(0, self._depth - 1)
+            if self._is_own_step(optimizer):
+                self._collect_raw(optimizer)
+                self._closures, self._announced = None, False
+                self.run.resume()
 
-    def _pause(self) -> None:
-        if self.run.current is not None:
-            self.run.current.recorder.pause()
-
-    def _resume(self) -> None:
-        if self.run.current is not None:
-            self.run.current.recorder.resume()
+    def _collect_raw(self, optimizer: Optimizer) -> None:
+        """The Trainer does not announce the step of an optimizer that it has not wrapped."""
+        if not (self._announced or self._closures):
+            self._announced = True
+            self._collect(optimizer, repeated=False)
 
     def _commit(self) -> None:
         trainer = self.trainer
@@ -113,16 +145,16 @@ class Driver:
         self._fresh = self._stepped
         if not self.automatic and self.run.ranks.count > 1:
             self._commit()  # Ranks need not agree on which optimizers step, but all of them get here.
-        logs = trainers.is_due(self.trainer, self.trainer.log_every_n_steps) or self.run.books.overdue
+        logs = trainers.is_due(self.trainer, self.trainer.log_every_n_steps) or self.run.reports.steps.overdue
         if logs and not trainers.accumulates(self.trainer):
-            self._publish(self.run.books.report())
+            self._publish(self.run.report())
 
     def refresh(self) -> None:
         """Bring `callback_metrics` up to date for a checkpoint or early stopping to monitor."""
         self.run.end()
-        if self.identity is not None:
-            self.identity.forget()
-        self._publish(self.run.books.intervals())
+        if self._ids is not None:
+            self._ids.forget()
+        self._publish(self.run.reports.intervals())
 
     def _publish(self, intervals: list[Interval]) -> None:
         """A value that is no longer known becomes NaN, except that a noise scale and its bound replace each other."""
@@ -138,15 +170,19 @@ class Driver:
 
     def start_epoch(self) -> None:
         """Once a reloaded loader has other samples under the same ids, the table must start again."""
-        if self.identity is None or not hasattr(dataset := self.identity.dataset(), "__len__"):
+        if self._ids is None or not hasattr(dataset := self._ids.dataset(), "__len__"):
             return
         with self.run.guard(WRITE):
             before, self._dataset = self._dataset, (len(dataset), base_indices(dataset))
             if before is not None and not all(map(np.array_equal, before, self._dataset)):  # type: ignore[arg-type]
-                self.run.books.restart_samples(trainers.logging_step(self.trainer))
-            if (folder := self.run.outputs.folder) is not None:
+                self.run.reports.restart_samples(trainers.logging_step(self.trainer))
+            if (folder := self.run.reports.outputs.folder) is not None:
                 folder.base_indices = self._dataset[1]
 
     def close(self, alone: bool) -> None:
         self._hooks.close()
         self._publish(self.run.close(alone))
+
+
+def _parameter_ids(optimizer: Optimizer) -> set[int]:
+    return {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}

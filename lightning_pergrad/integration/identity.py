@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from lightning_pergrad.batch.structure import map_batch, tensors_in
 from lightning_pergrad.integration.loaders import Delivery, Tapped, tap
 from lightning_pergrad.monitor.batches import Ids
 from lightning_pergrad.monitor.guard import Guard
-from lightning_pergrad.ownership.batch import map_batch, tensors_in
 from lightning_pergrad.ownership.layout import FREE
 from lightning_pergrad.ownership.tracer import Tracer, eagerly
-from lightning_pergrad.tracking.reading import Array
+from lightning_pergrad.tracking.host_stats import Array
 
 _IDENTIFY = "identify samples"
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _LIGHTNING = ("lightning.", "pytorch_lightning.")
 
 
-class Identity:
+class SampleIdTracker:
     """No callback hook runs between the making of a loader and its first batches, or before the batch hooks.
 
     So two methods are shadowed on the Trainer's own objects for the length of the fit: the strategy's
@@ -141,10 +141,10 @@ class Identity:
         tensors = sorted((t for t in tensors_in(batch) if t.ndim > dim), key=Tensor.numel, reverse=True)
         if not tensors:
             return list(range(tracer.size)) if words is not None and map_batch(_copied, batch) == words else None
-        traced = [t for t in tensors if t.shape[dim] == tensors[0].shape[dim] and tracer.label_of(t).layout != FREE]
+        traced = [t for t in tensors if t.shape[dim] == tensors[0].shape[dim] and tracer.labels[t].layout != FREE]
         if tracer.error is not None or not traced or traced[0] is not tensors[0]:
             return None
-        first, *others = (None if tracer.label_of(t).coupled else tracer.rows_of(t, dim) for t in traced)
+        first, *others = (None if tracer.labels[t].coupled else tracer.rows_of(t, dim) for t in traced)
         return first if all(other == first for other in others) else None
 
     def dataset(self) -> Any:

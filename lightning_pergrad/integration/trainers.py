@@ -1,17 +1,21 @@
 """What the callback needs to know about a Trainer. Classes go by name, as Lightning is installed under two."""
 
+import operator
 from pathlib import Path
 from typing import Any
 
+import lightning
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from lightning_pergrad import torch_compat
 from lightning_pergrad.monitor import models
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.reporting.files import Folder
 from lightning_pergrad.reporting.reporter import Outputs
 
+_PRIVATE = ("fit_loop.epoch_loop._batches_that_stepped", "fit_loop._should_accumulate", "fit_loop._combined_loader")
 _UNSUPPORTED = {
     "DeepSpeedStrategy": "DeepSpeed",
     "SingleDeviceXLAStrategy": "XLA",
@@ -23,13 +27,32 @@ def _class_names(value: Any) -> list[str]:
     return [kind.__name__ for kind in type(value).__mro__]
 
 
+def lack(trainer: Any) -> str | None:
+    """The obstacle, if this version of Lightning or torch has dropped a private name that is needed."""
+    lacking = []
+    for path in _PRIVATE:
+        try:
+            operator.attrgetter(path)(trainer)
+        except AttributeError:
+            lacking.append(f"Trainer.{path}")
+    if lacking:
+        return torch_compat.describe_lack(f"Lightning {lightning.__version__}", lacking)
+    return (
+        torch_compat.describe_lack(f"torch {torch.__version__}", names) if (names := torch_compat.missing()) else None
+    )
+
+
 def obstacle(trainer: Any) -> str | None:
     """What keeps this Trainer's gradients from being measured, if anything does."""
     names = _class_names(trainer.strategy)
     if "ModelParallelStrategy" in names and trainer.strategy.device_mesh["tensor_parallel"].size() > 1:
         return "tensor parallelism"
     named = next((_UNSUPPORTED[name] for name in names if name in _UNSUPPORTED), None)
-    return named or models.obstacle(trainer.strategy.model, trainer.lightning_module.automatic_optimization)
+    return (
+        named
+        or lack(trainer)
+        or models.obstacle(trainer.strategy.model, trainer.lightning_module.automatic_optimization)
+    )
 
 
 def logging_step(trainer: Any) -> int:

@@ -1,143 +1,186 @@
-"""Joining the ranks' shares into one measurement, in a way that leaves no rank waiting for another that failed."""
+"""Joining the ranks' tables into the statistics of one optimizer step."""
 
-import itertools
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from lightning_pergrad.engine.parameters import is_sharded
-from lightning_pergrad.monitor.guard import Guard
-from lightning_pergrad.monitor.measurement import ByExample, ByLayer, Facts, Measurement
+from lightning_pergrad.execute.options import Reduction
+from lightning_pergrad.execute.parameters import layer_of
+from lightning_pergrad.monitor.parameters import ParameterIndex
+from lightning_pergrad.monitor.rank_step import RankStep
 from lightning_pergrad.monitor.ranks import Ranks
-from lightning_pergrad.monitor.roster import Roster
-from lightning_pergrad.monitor.tables import tabulate
-from lightning_pergrad.monitor.window import Share
-from lightning_pergrad.tracking.candidates import Candidates
-from lightning_pergrad.tracking.reading import Coverage
+from lightning_pergrad.monitor.tables import ByExample, ByLayer, RankTables, count_elements, tabulate
+from lightning_pergrad.reasons import Cause, Reason
+from lightning_pergrad.stats import moments
+from lightning_pergrad.tracking.host_stats import Array, Coverage, HostStats
 
-MEASURE = "measure a step"
-_PROBES = 4
+#: An optimizer, and which of its steps in one batch this is.
+Key = tuple[int, int]
+_MOST_STEPS = 256
 
 
 @dataclass(frozen=True)
-class Header:
-    """What a rank tells the others about its share before any tensor moves."""
+class Commit:
+    """What one rank's optimizers did at one step."""
 
-    size: int = 0
-    #: `True` if integer ids travel with the tables.
-    ids: list[str] | bool = True
-    uncovered: dict[str, str] = field(default_factory=dict)
-    slow: dict[str, str] = field(default_factory=dict)
-    coupled: frozenset[str] = frozenset()
-    dtypes: frozenset[torch.dtype] = frozenset()
-    #: The number of elements in the parameters that have a gradient.
-    elements: int = 0
-    #: On a step that is checked, for a few small parameters: this rank's own gradient, and its count of `‖.grad‖²`.
-    probes: dict[str, tuple[Tensor, float]] = field(default_factory=dict)
+    #: Counts the commits of the run.
+    number: int
+    step: int
+    steps: Mapping[Key, RankStep]
+    index: ParameterIndex
+    no_variance: Reason | None
 
-    @classmethod
-    def of(cls, share: Share, roster: Roster, wait: bool, coupled: set[str]) -> "Header":
-        """What it would take a `wait` for the device to rule out still counts if the run was `coupled` by it before."""
-        entries = [item for part in share.parts for item in part.entries.items()]
-        ids = [part.ids for part in share.parts]
-        texts = [text for part in ids if isinstance(part, list) for text in part]
-        return cls(
-            size=(size := sum(part.size for part in share.parts)),
-            ids=texts if size and len(texts) == size else all(isinstance(part, Tensor) for part in ids),
-            uncovered=share.uncovered,
-            slow={name: ", ".join(sorted(entry.slow)) for name, entry in entries if entry.slow},
-            coupled=frozenset(why for part in share.parts for why in part.source.recorder.coupled(wait, coupled)),
-            dtypes=frozenset(entry.dtype for _, entry in entries),
-            elements=sum(roster.tensors[name].numel() for name in share.totals.keys() | share.uncovered.keys()),
-            probes=_probes(share),
-        )
-
-
-def _probes(share: Share) -> dict[str, tuple[Tensor, float]]:
-    names = [name for name in share.totals if name not in share.uncovered] if share.parts else []
-    probes = {}
-    for name in names if names and share.parts[0].source.recorder.options.check else ():
-        pieces = [part.entries[name].total for part in share.parts if name in part.entries]
-        if (known := [piece for piece in pieces if piece is not None]) and len(known) == len(pieces):
-            probes[name] = torch.stack(known).sum(0).cpu(), float(share.totals[name])
-        if len(probes) == _PROBES:
-            break
-    return probes
-
-
-def averaged(headers: list[Header], roster: Roster) -> bool:
-    """Whether `.grad` is the mean of the ranks' gradients, as far as the probes tell. It could also be their sum."""
-    want, got = 0.0, 0.0
-    for name in set(headers[0].probes).intersection(*(header.probes for header in headers)):
-        gradients, counts = zip(*(header.probes[name] for header in headers), strict=True)
-        want += float(torch.stack(gradients).double().mean(0).square().sum())
-        got += sum(counts) if is_sharded(roster.tensors[name]) else counts[0]
-    return not abs(got - want) > 0.25 * want
+    def serial(self, key: Key) -> int:
+        return (self.number * _MOST_STEPS + key[0]) * _MOST_STEPS + key[1] % _MOST_STEPS
 
 
 class Assembler:
-    """Every rank must call `assemble` with the same headers."""
+    """Its work is on the host. With several ranks it must run as a job of `ranks`."""
 
-    def __init__(self, ranks: Ranks, guard: Guard, candidates: Candidates) -> None:
-        self.ranks, self.guard, self.candidates = ranks, guard, candidates
-        self.serial = 0
+    def __init__(self, ranks: Ranks, reduction: Reduction) -> None:
+        self.ranks, self.reduction = ranks, reduction
+        self._averaged = True
 
-    def assemble(
-        self, share: Share, headers: list[Header], roster: Roster, step: int, index: int, no_variance: str | None
-    ) -> Measurement | None:
-        """The measurement of optimizer `index`, or `None` if no rank has any examples."""
-        sizes = [header.size for header in headers]
-        if not any(sizes):
-            return None
-        self.serial += 1
-        dtypes = frozenset().union(*(header.dtypes for header in headers)) or {torch.float32}
-        device = next(iter(roster.tensors.values())).device
-        blank = torch.zeros(len(roster.layers), dtype=torch.float32, device=device)
-        blank = blank.double() if torch.float64 in dtypes else blank
-        dropped = {name: reason for header in headers for name, reason in header.uncovered.items()}
-        numbered = all(header.ids is True for header in headers)
+    @np.errstate(all="ignore")
+    def assemble(self, commit: Commit) -> list[HostStats]:
+        """The statistics of each optimizer step in which any rank had examples."""
+        shares, rows, why = self._exchange(commit, {key: step.uncovered() for key, step in commit.steps.items()})
+        # What one rank could not measure, all must leave out.
+        dropped = {key: {n: r for t in row.values() for n, r in t.uncovered.items()} for key, row in rows.items()}
+        if any(tables.uncovered.keys() != dropped[key].keys() for key, row in rows.items() for tables in row.values()):
+            shares, rows, why = self._exchange(commit, dropped)
+        found = []
+        for key, row in rows.items():
+            if any(tables.examples.size for tables in row.values()):
+                start = sum(tables.examples.shape[1] for rank, tables in row.items() if rank < self.ranks.rank)
+                parts = commit.steps[key].parts if key in shares else ()
+                own = (start, shares[key], parts[0].result.names) if parts else None
+                found.append(_statistics(commit, key, list(row.values()), self._doubt(why, row, commit.index), own))
+        return found
 
-        tables, ids = None, None
-        with self.guard(MEASURE):
-            if numbered and share.parts:
-                parts = [part.ids for part in share.parts if isinstance(part.ids, Tensor)]
-                ids = parts[0] if len(parts) == 1 else torch.cat([x.to(parts[0].device) for x in parts])
-            start = sum(sizes[: self.ranks.rank])
-            tables = tabulate(share, roster, dropped, blank, self.candidates, self.serial, start)
-        if self.ranks.count > 1:
-            examples, layers, ids = self._gather(tables, ids, sizes, blank)
-        elif tables is None:
-            return None
-        else:
-            examples, layers = tables[0], tables[1][None]
+    def _exchange(
+        self, commit: Commit, uncovered: Mapping[Key, Mapping[str, Reason]]
+    ) -> tuple[dict[Key, Array], dict[Key, dict[int, RankTables]], Reason | None]:
+        """This rank's shares by layer, each step's tables by rank, and any rank's reason against a variance."""
+        own = {key: tabulate(step, commit.index, self.reduction, uncovered[key]) for key, step in commit.steps.items()}
+        message = {key: tables for key, (tables, _) in own.items()}, commit.no_variance
+        told = self.ranks.all_gather_object(f"step {commit.step}", message)
+        keys = dict.fromkeys(key for theirs, _ in told.values() for key in theirs)
+        rows = {key: {rank: theirs[key] for rank, (theirs, _) in told.items() if key in theirs} for key in keys}
+        why = next((why for _, why in told.values() if why), None)
+        return {key: shares for key, (_, shares) in own.items()}, rows, why
 
-        uncovered = {name: (dropped[name], t.numel()) for name, t in roster.tensors.items() if name in dropped}
-        coverage = Coverage(
-            max(0, max(header.elements for header in headers) - sum(count for _, count in uncovered.values())),
-            uncovered,
-            {name: operations for header in headers for name, operations in header.slow.items()},
-            tuple(sorted(frozenset().union(*(header.coupled for header in headers)))),
-        )
-        coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-        facts = Facts(self.serial, step, index, roster.layers, coverage, coarsest, no_variance)
-        texts = list(itertools.chain.from_iterable(h.ids for h in headers if isinstance(h.ids, list)))
-        return Measurement(facts, examples, layers, ids if numbered else texts if len(texts) == sum(sizes) else None)
+    def _doubt(self, why: Reason | None, row: Mapping[int, RankTables], index: ParameterIndex) -> Reason | None:
+        """Why `.grad` may not be the mean of these examples' gradients."""
+        if self.ranks.parted is not None:
+            return Reason(Cause.PARTED, self.ranks.parted)
+        self._averaged &= self.ranks.count == 1 or _is_averaged(list(row.values()), index)
+        why = why or next((tables.no_variance for tables in row.values() if tables.no_variance), None)
+        if why is None and len(row) < self.ranks.count:
+            return Reason(Cause.RANKS_DIFFER)
+        return why or (None if self._averaged else Reason(Cause.NOT_AVERAGED))
 
-    def _gather(
-        self, tables: tuple[Tensor, Tensor] | None, ids: Tensor | None, sizes: list[int], blank: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """One collective for both tables and the ids. Floats travel as the bits of doubles, so that ids stay exact."""
-        longest, own, rows = max(sizes), sizes[self.ranks.rank], len(ByExample)
-        vector = blank.new_full(((rows + 1) * longest + len(ByLayer) * len(blank),), torch.nan, dtype=torch.float64)
 
-        def pieces(vector: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-            examples, ids, layers = vector.split([rows * longest, longest, len(ByLayer) * len(blank)])
-            return examples.view(rows, -1)[:, :size], layers.view(len(ByLayer), -1), ids.view(torch.int64)[:size]
+def _is_averaged(ranks: Sequence[RankTables], index: ParameterIndex) -> bool:
+    """Whether `.grad` is the mean of the ranks' gradients, as far as the probes tell. It could also be their sum."""
+    want, got = 0.0, 0.0
+    for name in set(ranks[0].probes).intersection(*(tables.probes for tables in ranks)):
+        gradients, counts = zip(*(tables.probes[name] for tables in ranks), strict=True)
+        want += float(np.square(np.mean(gradients, 0)).sum())
+        got += sum(counts) if name in index.sharded else counts[0]
+    return not abs(got - want) > 0.25 * want
 
-        for target, source in zip(pieces(vector, own), (*(tables or (None, None)), ids), strict=True):
-            if source is not None:
-                target.copy_(source, non_blocking=not target.is_cpu)
-        gathered = (received.view(torch.float64) for received in self.ranks.gather(vector.view(torch.int64)))
-        examples, layers, numbers = zip(*map(pieces, gathered, sizes), strict=True)
-        return torch.cat(examples, 1).to(blank.dtype), torch.stack(layers), torch.cat(numbers)
+
+def local_coverage(step: RankStep, index: ParameterIndex) -> Coverage:
+    """That of one rank, which needs no value from the device but those of its checks."""
+    uncovered = step.uncovered()
+    return _coverage(
+        index, count_elements(index, step.names().union(uncovered)), uncovered, step.slow(), step.coupled()
+    )
+
+
+def _coverage(
+    index: ParameterIndex,
+    elements: int,
+    uncovered: Mapping[str, Reason],
+    slow: Mapping[str, str],
+    coupled: frozenset[Reason],
+) -> Coverage:
+    """`elements` counts the parameters that have a gradient, whether or not they are `uncovered`."""
+    in_order = (name for name in index.tensors if name in uncovered) if uncovered else ()
+    left_out = {name: (uncovered[name], index.tensors[name].numel()) for name in in_order}
+    slow = {name: operations for name, operations in slow.items() if name not in uncovered}
+    return Coverage(max(0, elements - sum(count for _, count in left_out.values())), left_out, slow, coupled)
+
+
+def _statistics(
+    commit: Commit,
+    key: Key,
+    ranks: Sequence[RankTables],
+    why: Reason | None,
+    own: tuple[int, Array, Sequence[str]] | None,
+) -> HostStats:
+    coverage = _coverage(
+        commit.index,
+        max(tables.elements for tables in ranks),
+        {name: reason for tables in ranks for name, reason in tables.uncovered.items()},
+        {name: operations for tables in ranks for name, operations in tables.slow.items()},
+        frozenset().union(*(tables.coupled for tables in ranks)),
+    )
+    examples, layers = np.concatenate([t.examples for t in ranks], 1), np.stack([t.layers for t in ranks])
+    pieces: list[Any] = [tables.ids for tables in ranks if tables.examples.size]
+    ids = np.concatenate(pieces) if all(x is not None and x.dtype == pieces[0].dtype for x in pieces) else None
+    size, positions = examples.shape[1], np.flatnonzero(examples[ByExample.WEIGHT])
+    all_ids, ids, examples = ids, None if ids is None else ids[positions], examples[:, positions]
+
+    scales = examples[ByExample.WEIGHT]
+    norms, weights = np.sqrt(examples[ByExample.SQ_SHARE]) / scales, scales / scales.sum()
+    (moment, _, shard, stray), wholes = layers.sum(0), layers[:, ByLayer.WHOLE]
+    # `.grad` is the mean over ranks of their sums of shares.
+    mean_sq_norms, of_mean = moment / scales.sum(), (wholes[0] + shard) * (len(layers) / scales.sum()) ** 2
+    coarsest = max((tables.dtype for tables in ranks), key=lambda dtype: torch.finfo(dtype).eps)
+    spread = moments.spread(mean_sq_norms, of_mean, float(weights @ weights), coarsest)
+
+    finite = np.isfinite(spread.variance).all()
+    if why is None and stray.any():
+        why = Reason(Cause.STRAY)
+    elif why is None and finite and np.ptp(wholes.sum(1)) > 1e-3 * wholes[0].sum():
+        why = Reason(Cause.RANKS_DIFFER)
+    defined = why is None and len(norms) > 1 and finite and coverage.measured > 0
+    resolved = defined and spread.variance.sum() >= spread.error.sum()
+    if defined and not resolved:
+        why = Reason(Cause.UNRESOLVED)
+    if coverage.uncovered:
+        lacking = np.isin(commit.index.layers, [layer_of(name) for name in coverage.uncovered])
+        mean_sq_norms = np.where(lacking & (mean_sq_norms == 0), np.nan, mean_sq_norms)
+    known = defined & (spread.variance >= spread.error) & ~np.isnan(mean_sq_norms)
+    spoiled = not (np.isfinite(norms).all() and np.isfinite(of_mean).all())
+    return HostStats(
+        serial=commit.serial(key),
+        step=commit.step,
+        optimizer=key[0],
+        coverage=coverage,
+        overflow=spoiled and bool(examples[ByExample.MAY_OVERFLOW].all()),
+        size=size,
+        all_ids=all_ids,
+        positions=positions,
+        ids=ids,
+        norms=norms,
+        weights=weights,
+        losses=examples[ByExample.LOSS] / np.maximum(examples[ByExample.TARGETS], 1),
+        targets=examples[ByExample.TARGETS],
+        errors=np.sqrt(examples[ByExample.SQ_ERROR]) / scales,
+        levels=examples[ByExample.LEVEL],
+        roughness=examples[ByExample.ROUGHNESS],
+        layers=commit.index.layers,
+        layer_sq_norms=mean_sq_norms,
+        layer_variances=np.where(known, spread.variance, np.nan),
+        layer_signals=np.where(known, spread.signal, np.nan),
+        variance=float(spread.variance.sum()) if resolved else np.nan,
+        signal=float(spread.signal.sum()) if resolved else np.nan,
+        no_variance=why,
+        own=own,
+    )

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pergrad.batch.description import Batch
+from lightning_pergrad.batch.structure import batch_size_of, tensors_in
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.monitor.settings import Settings
-from lightning_pergrad.ownership.batch import batch_size_of, tensors_in
 from lightning_pergrad.stats.inputs import describe
 
 Ids = Tensor | list[str] | None
@@ -27,21 +28,16 @@ class BatchReader:
         if given is None:
             return batch_size_of(batch, dim)
         if callable(given):
-            return int(self.guard.theirs(given, batch))
+            return int(self.guard.call_user(given, batch))
         # The last batch of an epoch may be short, so the number serves to find the tensor that tells the size.
         sizes = [tensor.shape[dim] if tensor.ndim > dim else 0 for tensor in tensors_in(batch)]
         if self._telling is None and given in sizes:
             self._telling = sizes.index(given)
         return given if self._telling is None or self._telling >= len(sizes) else sizes[self._telling]
 
-    def rows(self, batch: Any, size: int) -> list[Tensor]:
-        """The tensors that have the examples along `batch_dim`."""
-        dim = self.settings.batch_dim
-        return [tensor for tensor in tensors_in(batch) if tensor.shape[dim : dim + 1] == (size,)]
-
-    def inputs(self, rows: list[Tensor]) -> tuple[Tensor, Tensor] | None:
+    def inputs(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
         """A description of the largest tensor, if it holds measurements and not tokens."""
-        largest = max(rows, key=Tensor.numel, default=None)
+        largest = max((field.tensor for field in batch.fields), key=Tensor.numel, default=None)
         if largest is None or largest.layout is not torch.strided or largest.is_nested or not largest.numel():
             return None
         if not (largest.is_floating_point() or largest.dtype == torch.uint8):
@@ -54,7 +50,7 @@ class BatchReader:
         if (source := self.settings.sample_id) is None:
             return known if known is not None and len(known) == size else None
         with self.guard("read sample_id"):
-            return _as_ids(self.guard.theirs(source, batch) if callable(source) else _field(batch, source), size)
+            return _as_ids(self.guard.call_user(source, batch) if callable(source) else _field(batch, source), size)
         return None
 
 

@@ -5,7 +5,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from lightning_pergrad.reasons import first_line
+
 T = TypeVar("T")
+MEASURE, TRACK, WRITE = "measure a step", "keep its statistics", "write its logs"
 
 
 class Guard:
@@ -14,7 +17,7 @@ class Guard:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self._said: set[str] = set()
-        self._theirs: BaseException | None = None
+        self._users_error: BaseException | None = None
 
     @contextlib.contextmanager
     def __call__(self, activity: str, undo: Callable[[], None] | None = None) -> Iterator[None]:
@@ -23,7 +26,7 @@ class Guard:
         except Exception as error:
             if undo is not None:
                 undo()
-            if error is self._theirs:
+            if error is self._users_error:
                 raise
             self.report(activity, error)
 
@@ -31,13 +34,12 @@ class Guard:
         """Deal with an error that was caught elsewhere."""
         if self.strict:
             raise error
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}".rstrip(".")
         advice = "Training goes on, and this is not repeated. Pass strict=True to raise instead."
-        self.warn(f"could not {activity}. {cause}. {advice}", topic=activity)
+        self.warn(f"could not {activity}. {first_line(error)}. {advice}", topic=activity)
 
     def decline(self, obstacle: str) -> None:
         """Say that nothing will be measured."""
-        message = f"gradients cannot be measured under {obstacle}."
+        message = f"gradients cannot be measured under {obstacle.rstrip('.')}."
         if self.strict:
             raise RuntimeError(f"pergrad: {message}")
         self.warn(f"{message} Training goes on without.")
@@ -48,10 +50,10 @@ class Guard:
             self._said.add(topic or message)
             warnings.warn(f"pergrad: {message}", stacklevel=2)
 
-    def theirs(self, function: Callable[..., T], *args: Any) -> T:
+    def call_user(self, function: Callable[..., T], *args: Any) -> T:
         """Call one of the user's functions."""
         try:
             return function(*args)
         except Exception as error:
-            self._theirs = error
+            self._users_error = error
             raise

@@ -9,17 +9,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_pergrad.engine.options import Reduction, check_count
+from lightning_pergrad.execute.options import Reduction, check_count
 from lightning_pergrad.monitor import models
-from lightning_pergrad.monitor.bookkeeper import WRITE
-from lightning_pergrad.monitor.guard import Guard
+from lightning_pergrad.monitor.guard import WRITE, Guard
 from lightning_pergrad.monitor.measurement import Measurement
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.run import Run
 from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings
 from lightning_pergrad.reporting.files import Folder
 from lightning_pergrad.reporting.reporter import Outputs
-from lightning_pergrad.tracking.memory import Memory
+from lightning_pergrad.tracking.state import RunState
 
 
 class Monitor:
@@ -73,11 +72,12 @@ class Monitor:
         measured = every_n_steps, reduction, batch_dim, batch_size, include, exclude
         settings = Settings(*measured, sample_id, preview, on_outlier, save_batches, fallback, strict)
         self._log_dir, self._log_every, self._step, self._closed = log_dir, log_every_n_steps, 0, False
+        self._capturing = False
         folder = None if log_dir is None else Folder(Path(log_dir))
         ranks = Ranks(alone=not distributed)
         outputs = Outputs(self._log, (lambda: self._writer) if folder else None, folder, print)
-        self._run = Run(model, settings, Memory(), outputs, ranks, Guard(strict), continuous=False)
-        self._every = models.cadence(model, every_n_steps, log_every_n_steps, self._run.say)
+        self._run = Run(model, settings, RunState(), outputs, ranks, Guard(strict), continuous=False)
+        self._every = models.cadence(model, every_n_steps, log_every_n_steps, self._run.reports.console.say)
         if (obstacle := models.obstacle(model, automatic=False)) is not None:
             self._every = 0
             self._run.guard.decline(obstacle)
@@ -91,12 +91,11 @@ class Monitor:
     @property
     def last(self) -> Measurement | None:
         """The latest step that was measured."""
-        return self._run.last
+        return self._run.reports.steps.last
 
     def noise_scales(self) -> dict[str, tuple[float, float, float]]:
         """The running noise scale and the ends of its 95% interval, for the model as `""` and for each layer."""
-        self._run.books.digest()
-        return self._run.books.memory.noise_scales(0)
+        return self._run.reports.digest().noise_scales(0)
 
     @contextlib.contextmanager
     def capture(self, batch: Any) -> Iterator[None]:
@@ -105,35 +104,38 @@ class Monitor:
             raise RuntimeError("This monitor is closed. Make another, and give it the state_dict of this one.")
         if self._due(self._every):
             self._run.begin(batch)
+        self._capturing = True
         try:
             yield
         except BaseException:
             self._run.abandon()
             raise
-        micro = self._run.current
+        finally:
+            self._capturing = False
         self._run.end()
-        if micro is not None and micro.loss is None and micro.recorder.ledger.holds_any():
-            self._run.guard.warn("a backward pass ran without monitor.watch(loss), and was not measured.")
 
     def watch(self, loss: Tensor) -> Tensor:
         """Name the batch's loss, and return it. Dividing or scaling it after this call is undone in the results."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"loss must be a tensor, not {type(loss).__name__}.")
-        if self._run.current is None and self._due(self._every) and not self._run.failed:
+        if not self._capturing and self._due(self._every):
             raise RuntimeError("Call watch inside the `with monitor.capture(batch)` block.")
         self._run.watch(loss)
         return loss
 
     def step(self) -> None:
         """Call once for each optimizer step, just before or after it, on every rank."""
-        run, logs = self._run, self._due(self._log_every)
-        if self._due(self._every):
-            run.end()
-            run.collect(None, 0)
-            run.commit(self._step, logs)
+        run, logs, measures, step = self._run, self._due(self._log_every), self._due(self._every), self._step
         self._step += 1
-        if self._every and (logs or run.books.overdue):
-            run.books.report()
+        with run.together():
+            if measures:
+                run.end()
+                run.collect(None, 0)
+                run.commit(step, logs)
+            elif self._every:
+                run.skip()
+            if self._every and (logs or run.reports.steps.overdue):
+                run.report()
 
     def close(self) -> None:
         """Write what is left. Call it on every rank."""
@@ -141,12 +143,12 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         """The running statistics, for a checkpoint. Rank 0's include the sample table."""
-        self._run.books.digest()
-        return self._run.books.memory.state() | {"step": self._step}
+        return self._run.reports.digest().state() | {"step": self._step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from `state_dict`."""
-        self._run.books.memory, self._step = Memory.restore(state), state.get("step", 0)
+        """Continue from `state_dict`, and forget any steps that came after it."""
+        self._run.reports.restore(RunState.restore(state))
+        self._step = state.get("step", 0)
 
     def _due(self, every: int) -> bool:
         return every > 0 and (self._step + 1) % every == 0

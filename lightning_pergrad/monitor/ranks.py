@@ -1,43 +1,118 @@
-"""The two collectives that a run uses."""
+"""Talking to the other ranks, without stalling the device or leaving a rank waiting for one that has failed."""
 
 import contextlib
-from typing import TypeVar
+import datetime
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
+
+from lightning_pergrad.reasons import first_line
 
 T = TypeVar("T")
+#: Ranks that train together are never this far apart.
+_TIMEOUT = datetime.timedelta(minutes=5)
 
 
 class Ranks:
     """All processes of the default group, or this one `alone`.
 
-    Plain data travels over a gloo group of our own, so that exchanging it never waits for a GPU.
+    Exchanges run in order on a thread of their own, over a gloo group of our own. A rank on which anything goes wrong
+    closes that group, which ends the others' waiting at once, and from then on each measures by itself.
     """
 
     def __init__(self, alone: bool) -> None:
         together = not alone and dist.is_available() and dist.is_initialized()
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
-        self._host = None
-        if self.count > 1:
-            with contextlib.suppress(RuntimeError):  # Where gloo cannot connect, the default group serves, and waits.
-                self._host = dist.new_group(backend="gloo")
+        #: Why the ranks no longer talk, if they did at first.
+        self.parted: str | None = None
+        self._group = _connect() if self.count > 1 else None
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._worker = None if self._group is None else threading.Thread(target=self._work, name="pergrad", daemon=True)
+        if self._worker is not None:
+            self._worker.start()
 
-    def tell(self, message: T) -> list[T]:
-        """Every rank's message."""
-        messages = [message] * self.count
-        if self.count > 1:
-            dist.all_gather_object(messages, message, group=self._host)
-        return messages
+    @property
+    def together(self) -> bool:
+        return self.count > 1 and self.parted is None
 
-    def gather(self, vector: Tensor) -> list[Tensor]:
-        """Every rank's vector. They must be equally long."""
-        vectors = [torch.empty_like(vector) for _ in range(self.count)]
-        dist.all_gather(vectors, vector, group=self._host if vector.is_cpu else None)
-        return vectors
+    def submit(self, job: Callable[[], T]) -> "Future[T]":
+        """Run `job`, which may call `all_gather_object`, after those before it. All ranks must submit the same."""
+        future: Future[T] = Future()
+        if self._worker is None:
+            self._run(job, future)
+        else:
+            self._jobs.put((job, future))
+        return future
+
+    def exchange(self, topic: str, message: T) -> dict[int, T]:
+        """Every rank's message, once all earlier jobs are done."""
+        return self.submit(lambda: self.all_gather_object(topic, message)).result()
+
+    def all_gather_object(self, topic: str, message: T) -> dict[int, T]:
+        """Within a job, each rank's message on `topic`. Once the ranks have parted, only this one's."""
+        if self.together:
+            try:
+                received: list[Any] = [None] * self.count
+                dist.all_gather_object(received, (topic, message), group=self._group)
+                if all(theirs == topic for theirs, _ in received):
+                    return {rank: theirs for rank, (_, theirs) in enumerate(received)}
+                why = "they are at different steps"
+            except Exception as error:
+                why = first_line(error)
+            self._disconnect(why)
+        return {self.rank: message}
+
+    def part(self, why: str) -> None:
+        """Stop talking, after the jobs that were submitted."""
+        if self.together:
+            self.submit(lambda: self._disconnect(why))
 
     def close(self) -> None:
-        if self._host is not None and dist.is_initialized():
-            dist.destroy_process_group(self._host)
-        self._host = None
+        """Part for good, without waiting for anyone."""
+        self.part("the run has ended")
+        self._jobs.put(None)
+
+    def join(self) -> None:
+        """After `close`, wait for the jobs. Only do this if the other ranks have submitted them too."""
+        if self._worker is not None:
+            self._worker.join()
+
+    def _work(self) -> None:
+        while (item := self._jobs.get()) is not None:
+            self._run(*item)
+            del item
+
+    def _run(self, job: Callable[[], T], future: "Future[T]") -> None:
+        try:
+            future.set_result(job())
+        except Exception as error:
+            self._disconnect(first_line(error))
+            future.set_exception(error)
+
+    def _disconnect(self, why: str) -> None:
+        group, self._group = self._group, None
+        if self.count > 1:
+            self.parted = self.parted or why
+        if group is not None:
+            with contextlib.suppress(Exception):  # It is gone already if the default group is.
+                dist.destroy_process_group(group)
+
+
+def _connect() -> Any:
+    """A new gloo group, or `None` on every rank if any cannot have one. The default group then serves, and waits."""
+
+    def on_all_ranks(make: Callable[[], Any]) -> Any:
+        made, outcomes = None, [False] * dist.get_world_size()
+        with contextlib.suppress(Exception):
+            made = make()
+        dist.all_gather_object(outcomes, made is not None)
+        return made if all(outcomes) else None
+
+    # A rank that fails to open a socket does so at once, and the others would wait for it until the timeout.
+    if not on_all_ranks(lambda: dist.ProcessGroupGloo(dist.HashStore(), 0, 1, _TIMEOUT)):  # type: ignore[attr-defined]
+        return None
+    return on_all_ranks(lambda: dist.new_group(backend="gloo", timeout=_TIMEOUT))

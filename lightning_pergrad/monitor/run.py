@@ -1,5 +1,6 @@
 """One fit: the core that `PerGradCallback` and `Monitor` both drive."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -8,35 +9,34 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pergrad.engine.backward import measuring
-from lightning_pergrad.engine.ledger import AGAIN, WRONG_SUM
-from lightning_pergrad.engine.options import Options
-from lightning_pergrad.engine.parameters import named_tensors
-from lightning_pergrad.engine.recorder import Recorder
-from lightning_pergrad.engine.results import stacked
-from lightning_pergrad.monitor import models, tables
-from lightning_pergrad.monitor.assembly import MEASURE, Assembler, Header, averaged
+from lightning_pergrad import torch_compat
+from lightning_pergrad.batch.description import Batch, describe
+from lightning_pergrad.batch.structure import map_batch
+from lightning_pergrad.execute.history import ModelHistory
+from lightning_pergrad.execute.model import MeasuredModel
+from lightning_pergrad.execute.options import Options
+from lightning_pergrad.execute.parameters import contents
+from lightning_pergrad.execute.session import Session
+from lightning_pergrad.factors.devices import on_device
+from lightning_pergrad.monitor import models
+from lightning_pergrad.monitor.assembly import Commit, Key, local_coverage
 from lightning_pergrad.monitor.batches import BatchReader, Ids
-from lightning_pergrad.monitor.bookkeeper import WRITE, Bookkeeper
-from lightning_pergrad.monitor.guard import Guard
-from lightning_pergrad.monitor.measurement import INCOMPLETE, Measurement
+from lightning_pergrad.monitor.guard import MEASURE, Guard
+from lightning_pergrad.monitor.measurement import on_host
+from lightning_pergrad.monitor.microbatch import BatchContents, MicroBatch
+from lightning_pergrad.monitor.parameters import ParameterIndex
+from lightning_pergrad.monitor.progress import Progress, Stage
+from lightning_pergrad.monitor.rank_step import RankStep
 from lightning_pergrad.monitor.ranks import Ranks
-from lightning_pergrad.monitor.roster import Roster
+from lightning_pergrad.monitor.reports import Reports
+from lightning_pergrad.monitor.saving import save_batches
 from lightning_pergrad.monitor.settings import Settings
-from lightning_pergrad.monitor.window import MicroBatch, Share, Window
-from lightning_pergrad.ownership.batch import map_batch
-from lightning_pergrad.reporting import messages
+from lightning_pergrad.monitor.window import AccumulationWindow, has_grad_hooks
+from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.reporting.reporter import Outputs
-from lightning_pergrad.rules.rows import on_device
 from lightning_pergrad.tracking.candidates import Excerpt
-from lightning_pergrad.tracking.memory import Memory
-
-#: Shares are held against `.grad` until every optimizer has stepped, or this many steps have been measured.
-_CHECKED_STEPS = 8
-_HOOKED = "DDP reduces gradients through a communication hook, so their mean is not known exactly"
-_NO_MEAN = ".grad is not the mean of the ranks' gradients when the backward pass ends"
-_FROM_NOW = "several backward passes reach it, which is allowed for from the next step on"
+from lightning_pergrad.tracking.state import RunState
 
 
 class Run:
@@ -51,118 +51,130 @@ class Run:
         self,
         model: nn.Module,
         settings: Settings,
-        memory: Memory,
+        state: RunState,
         outputs: Outputs,
         ranks: Ranks,
         guard: Guard,
         continuous: bool,
     ) -> None:
-        self.model, self.settings, self.outputs = models.unwrapped(model), settings, outputs
-        self.ranks, self.guard = ranks, guard
-        self.roster = Roster(self.model, settings)
-        for pattern in settings.unmatched(named_tensors(self.model)):
+        self.model, self.settings, self.ranks, self.guard = models.unwrapped(model), settings, ranks, guard
+        self._index = ParameterIndex(self.model, settings)
+        for pattern in settings.unmatched(self._index.all):
             guard.warn(f"the pattern {pattern!r} matches no parameter.")
-        self.books = Bookkeeper(settings, memory, outputs, ranks, guard)
-        self.by_optimizer: dict[int, Measurement] = {}
-        self.last: Measurement | None = None
-        #: The batch that is going through the model.
-        self.current: MicroBatch | None = None
-        self._reader, self._window = BatchReader(settings, guard), Window(continuous)
-        self._assembler, self._replicators = Assembler(ranks, guard, self.books.candidates), models.replicators(model)
-        self._shares: list[tuple[int, Share]] = []
-        self.failed = self._several_backwards = False
-        self._averaged = True
-        self._wrong: set[str] = set()
-        self._named: set[str] = set()
-        self._coupled: set[str] = set()
+        self.reports, self._progress = Reports(settings, state, outputs, ranks, guard), Progress()
+        self._measured, self._history = MeasuredModel(self.model, self._index.tensors), ModelHistory()
+        self._reader, self._window = BatchReader(settings, guard), AccumulationWindow(continuous)
+        self._replicators = models.replicators(model)
+        self._current: tuple[Session, MicroBatch] | None = None
+        self._collected: dict[Key, RankStep] = {}
+        self._commits = 0
+        self._failed = self._several_backwards = False
+
+    @property
+    def is_measuring(self) -> bool:
+        """Whether a batch is going through the model."""
+        return self._current is not None
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """A block with collective calls. If an error skips some of them, the ranks part, so that none waits."""
+        return self.guard(MEASURE, self._break_off)
+
+    def _break_off(self) -> None:
+        self.ranks.part("an error on one of them")
+        self._fail()
 
     def begin(self, batch: Any, ids: Ids = None, optimizers: Sequence[Optimizer] | None = None) -> None:
         """Start measuring a batch, for the parameters of `optimizers` or for all."""
         self.end()
+        self._progress.reach(Stage.BATCH)
         with self.guard(MEASURE, self._fail):
-            if not self._window.pending and not self.roster.describes(self.model):
-                self.roster = Roster(self.model, self.settings)
-            settings, size = self.settings, self._reader.size(batch)
-            rows = self._reader.rows(batch, size)
-            check = len(self.by_optimizer) < self.outputs.optimizers and self._assembler.serial < _CHECKED_STEPS
+            everything, own = contents(self.model)
+            if not self._window.pending and not self._index.describes(everything):
+                self._measured.close()
+                self._index = ParameterIndex(self.model, self.settings)
+                self._measured = MeasuredModel(self.model, self._index.tensors)
+            if not (size := self._reader.size(batch)):
+                return
+            described, tensors = describe(batch, size, self.settings.batch_dim), self._index.trained_by(optimizers)
             options = Options(
-                size,
-                settings.reduction,
-                settings.batch_dim,
-                fallback=settings.fallback,
+                fallback=self.settings.fallback,
                 several_backwards=self._several_backwards,
-                check=check,
-                totals=False,
-                fit=True,
+                totals=has_grad_hooks(tensors),
+                sums=self.ranks.together and not self._commits,
+                losses=True,
             )
-            recorder = Recorder(self.model, self._tensors(optimizers), rows or None, options)
-            kept = map_batch(lambda value: value, batch)  # The step may put other tensors in its lists and dicts.
-            with measuring():
-                micro = MicroBatch(recorder, self._reader.ids(batch, size, ids), self._reader.inputs(rows), kept)
-                self._prepare(micro)
-            self._window.add(micro)
-            self.current = micro
-            recorder.open()
+            session = Session(self._measured, self._history, size, options, tensors, self._window)
+            with torch_compat.measuring():
+                for earlier in self._window.pending[-1:]:
+                    earlier.shrink()
+                kept = map_batch(lambda value: value, batch)  # The step may put other tensors in its lists and dicts.
+                micro = MicroBatch(session, kept, described.dim, self._note(kept, described, ids))
+            self._window.add(micro, tensors)
+            self._current = session, micro
+            session.open(described, own)
 
-    def _prepare(self, micro: MicroBatch) -> None:
-        if self._window.pending:
-            self._shrink(self._window.pending[-1])
-        micro.requested = self._requested(micro)
-        if self.books.memory.saved_batches < self.settings.save_batches:
-            micro.copy = map_batch(lambda value: value.clone() if isinstance(value, Tensor) else value, micro.batch)
+    def _note(self, batch: Any, described: Batch, known: Ids) -> BatchContents:
+        ids, requested, copy = self._reader.ids(batch, described.size, known), None, None
+        if (wanted := self.reports.wanted) and ids is not None and not (isinstance(ids, Tensor) and not ids.is_cpu):
+            keys = ids.numpy().tolist() if isinstance(ids, Tensor) else ids
+            if positions := [position for position, key in enumerate(keys) if key in wanted]:
+                device = next(iter(self._index.tensors.values())).device
+                requested = Excerpt.of(batch, on_device(np.array(positions), device), described.size, described.dim)
+        if self._saves_batches:
+            copy = map_batch(lambda value: value.clone() if isinstance(value, Tensor) else value, batch)
+        return BatchContents(ids, self._reader.inputs(described), requested, copy)
 
-    def _tensors(self, optimizers: Sequence[Optimizer] | None) -> dict[str, Tensor]:
-        tensors = self.roster.tensors
-        return tensors if optimizers is None else {name: tensors[name] for name in self.roster.trained_by(optimizers)}
-
-    def _shrink(self, micro: MicroBatch) -> None:
-        """While gradients accumulate, earlier batches are cut down to their most extreme examples."""
-        if micro.excerpt is None and (entries := micro.recorder.ledger.settle()[0]):
-            sq_norms = stacked([entry.sq_norms for entry in entries.values()]).sum(0)
-            micro.excerpt = tables.excerpt(micro, tables.priorities(sq_norms, micro))
-            micro.batch = None
-
-    def _requested(self, micro: MicroBatch) -> Excerpt | None:
-        ids, wanted, options = micro.ids, self.books.wanted, micro.recorder.options
-        if not wanted or ids is None or (isinstance(ids, Tensor) and not ids.is_cpu):
-            return None
-        keys = ids.numpy().tolist() if isinstance(ids, Tensor) else ids
-        if not (positions := [position for position, key in enumerate(keys) if key in wanted]):
-            return None
-        device = next(iter(self.roster.tensors.values())).device
-        return Excerpt.of(micro.batch, on_device(np.array(positions), device), options.size, options.batch_dim)
+    @property
+    def _saves_batches(self) -> bool:
+        return self.reports.state.saved_batches < self.settings.save_batches
 
     def watch(self, loss: Tensor, factor: Tensor | float = 1.0) -> None:
         """`loss`, which was multiplied by `factor`, is about to be backpropagated."""
-        if (micro := self.current) is not None:
+        if self._current is not None:
+            self._progress.reach(Stage.LOSS)
             with self.guard(MEASURE, self._fail):
-                micro.recorder.watch(loss)
-                micro.loss, micro.factor = loss.detach(), factor
+                self._current[1].watch(loss, factor)
+
+    def pause(self) -> None:
+        """What runs until `resume` is no forward pass, and not worth tracing."""
+        if self._current is not None:
+            self._current[0].pause()
+
+    def resume(self) -> None:
+        if self._current is not None:
+            self._current[0].resume()
 
     def end(self) -> None:
         """The batch has had its last backward pass."""
-        micro, self.current = self.current, None
-        if micro is not None:
-            micro.recorder.close()
+        if self._current is None:
+            return
+        (session, micro), self._current = self._current, None
+        with self.guard(MEASURE, self._fail):
+            session.close()
+            if (result := micro.end()) and not micro.is_watched:
+                self.guard.warn("a backward pass ran without monitor.watch(loss), and was not measured.")
+            self._progress.reach(Stage.BACKWARD if result or session.passes else Stage.BATCH)
             self._window.prune()
-            self._several_backwards |= micro.recorder.ledger.needed_factors
-            self._report_errors(micro)
-
-    def _report_errors(self, micro: MicroBatch) -> None:
-        errors, micro.recorder.ledger.errors = micro.recorder.ledger.errors, []
-        if errors:
-            self.guard.report(MEASURE, errors[0])
+            self._several_backwards |= session.saw_second_pass
+        for error in session.take_errors()[:1]:
+            self.guard.report(MEASURE, error)
 
     def _fail(self) -> None:
-        self.failed = True
+        self._failed = True
+        self._progress.reach(Stage.DONE)  # The error has had its warning.
         self.abandon()
 
     def abandon(self) -> None:
         """Drop the batches that no optimizer has used yet."""
-        micro, self.current = self.current, None
-        if micro is not None:
-            micro.recorder.close()
+        current, self._current = self._current, None
         self._window.clear()
+        if current is not None:
+            current[0].close()
+
+    def skip(self) -> None:
+        """A batch or a step goes by that is not to be measured."""
+        self._progress.reach(Stage.STEP)
+        self.abandon()
 
     def restart(self) -> None:
         """In a continuous run, the gradients are being zeroed."""
@@ -170,67 +182,65 @@ class Run:
 
     def collect(self, optimizer: Optimizer | None, index: int | None) -> None:
         """`optimizer` steps on the gradients as they are. Without an `index`, they are only forgotten."""
-        with self.guard(MEASURE, self._fail):
-            share = self._window.take(self._tensors(None if optimizer is None else [optimizer]))
-            self._wrong |= {name for name, reason in share.uncovered.items() if reason == WRONG_SUM}
-            share.uncovered |= dict.fromkeys(self._wrong & share.totals.keys(), WRONG_SUM)
-            share.uncovered |= {name: _FROM_NOW for name, reason in share.uncovered.items() if reason == AGAIN}
+        with self.guard(MEASURE, self._fail), torch_compat.measuring():
+            step = self._window.take(self._index.trained_by(None if optimizer is None else [optimizer]))
             if index is not None:
-                self._shares.append((index, share))
+                self._collected[index, Counter(key[0] for key in self._collected)[index]] = step
 
     def commit(self, step: int, logs: bool) -> None:
-        """Turn the collected shares into measurements. Collective. Only a step that `logs` may wait for the device."""
-        shares, self._shares, seen = self._shares, [], Counter[int]()
-        keyed: dict[tuple[int, int], Share] = {}
-        headers: dict[tuple[int, int], Header] = {}
-        for index, share in shares:
-            seen[index] += 1
-            with self.guard(MEASURE, self._fail):
-                wait = logs or index not in self.by_optimizer
-                headers[index, seen[index]] = Header.of(share, self.roster, wait, self._coupled)
-                keyed[index, seen[index]] = share
-        told, self.failed = self.ranks.tell((headers, self.failed)), False
-        failed = any(flag for _, flag in told)
-        keys = dict.fromkeys(key for theirs, _ in told for key in theirs)
-        if failed:
-            self.last = None
+        """Turn what was collected into measurements. Collective. Only the first, and one that `logs`, may wait."""
+        if any(wrapper._join_config.enable for wrapper in self._replicators):
+            self.ranks.part("under DDP's join, some may run out of batches")
         hooked = any(wrapper._comm_hooks for wrapper in self._replicators)
-        with measuring():
-            for key in keys:
-                share, row = keyed.get(key, Share()), [theirs.get(key, Header()) for theirs, _ in told]
-                self._averaged &= self.ranks.count == 1 or averaged(row, self.roster)
-                no_variance = INCOMPLETE if failed else _HOOKED if hooked else None if self._averaged else _NO_MEAN
-                measurement = self._assembler.assemble(share, row, self.roster, step, key[0], no_variance)
-                if measurement is not None:
-                    self._announce(measurement, key[0])
-                    self.last = self.by_optimizer[key[0]] = measurement
-                    self.books.add(measurement)
-                    self.books.save_batches(share, sum(header.size for header in row[: self.ranks.rank]))
+        why = Reason(Cause.INCOMPLETE) if self._failed else Reason(Cause.COMMUNICATION_HOOK) if hooked else None
+        commit = Commit(self._commits, step, self._collected, self._index, why)
+        self._commits, self._collected, self._failed = self._commits + 1, {}, False
+        self.reports.steps.add(commit)
+        with self.guard(MEASURE), torch_compat.measuring():
+            firsts = {key[0]: own for key, own in commit.steps.items() if own.parts}
+            self._progress.reach(Stage.DONE if firsts else Stage.STEP)
+            self._offer(commit)
+            firsts = {index: own for index, own in firsts.items() if index not in self.reports.console.introduced}
+            if logs or firsts:
+                self._history.checks.read(wait=True)
+            for index, own in firsts.items():
+                self._introduce(index, own)
+        if self._saves_batches:
+            save_batches(commit, self.reports)
 
-    def _announce(self, measurement: Measurement, index: int) -> None:
-        news = {name: reason for name, reason in measurement.uncovered.items() if name not in self._named}
-        self._named |= news.keys()
-        self._coupled.update(measurement.coupled)
-        if self.ranks.rank != 0:
-            return
-        if index not in self.by_optimizer:
-            optimizer = index if self.outputs.optimizers > 1 else None
-            coverage, identified = measurement._facts.coverage, measurement.sample_ids is not None
-            self.say(messages.coverage_line(coverage, optimizer, identified))
-        elif news := {name: reason for name, reason in news.items() if not reason.startswith("measuring failed")}:
-            self.guard.warn(f"at step {measurement.step}: {messages.not_measured(news)}")
+    def _offer(self, commit: Commit) -> None:
+        for key, own in commit.steps.items():
+            start = 0
+            for part in own.parts:
+                for excerpt, priorities in part.excerpts:
+                    self.reports.candidates.add(commit.serial(key), start, excerpt, priorities)
+                start += part.result.size
 
-    def say(self, message: str) -> None:
-        if self.ranks.rank == 0:
-            with self.guard(WRITE):
-                self.outputs.say(message)
+    def _introduce(self, index: int, own: RankStep) -> None:
+        shared = self.reports.steps.by_optimizer.get(index) if self.ranks.count > 1 else None
+        coverage = local_coverage(own, self._index) if shared is None else on_host(shared).coverage
+        self.reports.console.introduce(index, coverage, all(part.ids is not None for part in own.parts))
+
+    def report(self) -> list[Interval]:
+        """Write out the steps since the last report. Collective."""
+        with self.guard(MEASURE):
+            self._history.checks.read(wait=True)
+        self._say_if_idle(final=False)
+        return self.reports.report()
+
+    def _say_if_idle(self, final: bool) -> None:
+        if self.ranks.rank == 0 and (why := self._progress.why_idle(final)) is not None:
+            self.guard.warn(f"nothing has been measured: {why}", "idle")
 
     def close(self, alone: bool) -> list[Interval]:
         """Report what is left. Collective, unless this rank must stop `alone`."""
-        self.abandon()
-        self._shares.clear()
         try:
-            return self.books.report(final=True, alone=alone)
-        finally:
+            self.abandon()
+            self._measured.close()
             if not alone:
-                self.ranks.close()
+                self._say_if_idle(final=True)
+            return self.reports.report(final=True, alone=alone)
+        finally:
+            self.ranks.close()
+            if not alone:
+                self.ranks.join()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_pergrad.engine.options import Reduction, check_count, check_reduction
+from lightning_pergrad.execute.options import Reduction, check_count, check_reduction
 from lightning_pergrad.tracking.outliers import Outlier
 
 Patterns = str | Sequence[str] | None

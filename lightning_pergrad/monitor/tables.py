@@ -1,78 +1,165 @@
-"""From a rank's share of a step to its two tables, on the device."""
+"""From a rank's side of a step to plain arrays, which can travel to the other ranks."""
 
-from collections.abc import Collection, Mapping
+import enum
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.engine.parameters import is_sharded
-from lightning_pergrad.engine.results import stacked
-from lightning_pergrad.monitor.measurement import ByExample
-from lightning_pergrad.monitor.roster import Roster
-from lightning_pergrad.monitor.window import MicroBatch, Part, Share
-from lightning_pergrad.tracking.candidates import OFFERED, Candidates, Excerpt
+from lightning_pergrad.execute.options import Reduction
+from lightning_pergrad.monitor.parameters import ParameterIndex
+from lightning_pergrad.monitor.rank_step import NamedValues, Part, RankStep
+from lightning_pergrad.reasons import Cause, Reason
+from lightning_pergrad.tracking.host_stats import Array
+
+_PROBES = 4
+
+
+class ByExample(enum.IntEnum):
+    """The rows of the table with a column for each example."""
+
+    #: The squared norm of the example's share, in the units of `.grad`.
+    SQ_SHARE = 0
+    #: The share over the example's gradient.
+    WEIGHT = 1
+    LOSS = 2
+    TARGETS = 3
+    SQ_ERROR = 4
+    LEVEL = 5
+    ROUGHNESS = 6
+    #: 1 if a finite loss was scaled up in half precision, where an overflow is routine.
+    MAY_OVERFLOW = 7
+
+
+class ByLayer(enum.IntEnum):
+    """The rows of the table with a column for each layer."""
+
+    #: `Σ weight · ‖g‖²`.
+    MOMENT = 0
+    #: The squared norm of `.grad`, for the parameters that every rank holds whole, and for its shards of the others.
+    WHOLE = 1
+    SHARD = 2
+    STRAY = 3
+
+
+@dataclass(frozen=True)
+class RankTables:
+    """All that the other ranks need to know of one."""
+
+    examples: Array
+    layers: Array
+    #: Integers, or strings as objects.
+    ids: Array | None
+    uncovered: Mapping[str, Reason]
+    slow: Mapping[str, str]
+    coupled: frozenset[Reason]
+    dtype: torch.dtype
+    #: The number of elements in the parameters that have a gradient.
+    elements: int
+    #: On the first steps, for a few small parameters: this rank's own gradient, and its count of `‖.grad‖²`.
+    probes: Mapping[str, tuple[Array, float]]
+    no_variance: Reason | None
+
+
+def host(values: Tensor | float | None) -> Array:
+    """As doubles. This waits for the device."""
+    if isinstance(values, Tensor):
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)  # type: ignore[assignment]
+    return np.asarray(np.nan if values is None else values, float)
 
 
 def tabulate(
-    share: Share,
-    roster: Roster,
-    dropped: Collection[str],
-    blank: Tensor,
-    candidates: Candidates,
-    serial: int,
-    start: int,
-) -> tuple[Tensor, Tensor]:
-    """The tables by example and by layer, without the `dropped` parameters. Extreme examples go to `candidates`.
+    step: RankStep, index: ParameterIndex, reduction: Reduction, uncovered: Mapping[str, Reason]
+) -> tuple[RankTables, Array]:
+    """The tables without the `uncovered` parameters, and each example's squared share of each layer."""
 
-    Args:
-        blank: A zero for each layer, with the dtype and device of the tables.
-        start: The number of examples on the ranks before this one.
-    """
-    columns, moment = [], blank
-    for part in share.parts:
-        names = [name for name in part.entries if name not in dropped]
-        mass = part.unit / part.size if part.source.recorder.options.reduction == "mean" else part.unit
-        if names:
-            layers = roster.by_layer(names, stacked([part.entries[name].sq_norms for name in names]).to(blank))
-            sq_shares, moment = layers.sum(0), moment + layers.sum(1) / mass
-            order = [roster.layer_numbers[name] for name in part.order]
-            ranks = priorities(sq_shares / mass**2, part.source)
-            candidates.add(serial, start, part.source.excerpt or excerpt(part.source, ranks), layers, ranks, order)
-            if part.source.requested is not None:
-                candidates.add(serial, start, part.source.requested, layers, None, order)
-        else:
-            sq_shares = blank.new_full((part.size,), torch.nan)
-        columns.append(_by_example(part, sq_shares, mass))
-        start += part.size
+    def by_layer(names: Sequence[str], values: Array) -> Array:
+        rows = _rows(index, tuple(names), tuple(uncovered))
+        table = np.zeros((len(index.layers) + 1) * (width := values[:1].size or 1))
+        np.add.at(table, (rows[:, None] * width + np.arange(width)).ravel(), values.ravel())
+        return table.reshape(-1, *values.shape[1:])[:-1]
 
-    def by_layer(values: Mapping[str, Tensor], sharded: bool | None = None) -> Tensor:
-        names = [n for n in values if n not in dropped and sharded in (None, is_sharded(roster.tensors[n]))]
-        return roster.by_layer(names, stacked([values[name] for name in names]).to(blank)) if names else blank
+    layers, columns, shares = np.zeros((len(ByLayer), len(index.layers))), [], [np.zeros((len(index.layers), 0))]
+    for part in step.parts:
+        result, weight = part.result, host(step.example_weight(part, reduction))
+        shares.append(by_layer(result.names, host(result.sq_norms)) if result.names else _blank(index, result.size))
+        layers[ByLayer.MOMENT] += shares[-1].sum(1) / weight if weight else 0
+        is_measured = any(name not in uncovered for name in result.names)
+        columns.append(_by_example(part, shares[-1].sum(0) if is_measured else np.nan, weight))
 
-    shards = by_layer(share.totals, True) if roster.sharded else blank
-    wholes = by_layer(share.totals, False if roster.sharded else None)
-    examples = columns[0] if len(columns) == 1 else torch.cat([blank.new_empty(len(ByExample), 0), *columns], 1)
-    return examples, torch.stack([moment, wholes, shards, by_layer(share.strays)])
-
-
-def priorities(sq_norms: Tensor, micro: MicroBatch) -> Tensor:
-    """Inputs that are not finite come first, then gradients that are not, then the largest."""
-    ranks = sq_norms.nan_to_num(1e37, 1e37)
-    return ranks if micro.inputs is None else ranks.masked_fill_(micro.inputs[0].isinf().to(ranks.device), torch.inf)
+    totals, no_variance = _totals(step)
+    values = host(totals.values) / (step.copies or 1)
+    sharded = np.array([name in index.sharded for name in totals.names], bool) if index.sharded else False
+    layers[ByLayer.WHOLE] = by_layer(totals.names, np.where(sharded, 0, values))
+    layers[ByLayer.SHARD] = by_layer(totals.names, np.where(sharded, values, 0)) if index.sharded else 0
+    layers[ByLayer.STRAY] = sum(by_layer(stray.names, host(stray.values)) for stray in step.strays)
+    results = [part.result for part in step.parts]
+    tables = RankTables(
+        examples=np.concatenate([np.empty((len(ByExample), 0)), *columns], 1),
+        layers=layers,
+        ids=_ids(step.parts),
+        uncovered=uncovered,
+        slow=step.slow(),
+        coupled=step.coupled(),
+        dtype=max((result.dtype for result in results), key=lambda d: torch.finfo(d).eps, default=torch.float64),
+        elements=count_elements(index, step.names().union(uncovered)),
+        probes=_probes(step, dict(zip(totals.names, values.tolist(), strict=True)), uncovered),
+        no_variance=no_variance,
+    )
+    return tables, np.concatenate(shares, 1)
 
 
-def excerpt(micro: MicroBatch, ranks: Tensor) -> Excerpt:
-    """The micro-batch's most extreme examples."""
-    options = micro.recorder.options
-    return Excerpt.of(micro.batch, ranks.topk(min(OFFERED, options.size)).indices, options.size, options.batch_dim)
+def _blank(index: ParameterIndex, size: int) -> Array:
+    return np.zeros((len(index.layers), size))
 
 
-def _by_example(part: Part, sq_shares: Tensor, mass: Tensor | float) -> Tensor:
-    level, roughness = part.source.inputs or (None, None)
-    may_overflow = None
-    if part.loss is not None and any(entry.dtype == torch.float16 for entry in part.entries.values()):
-        may_overflow = (part.loss.isfinite().all() & (part.unit > 1)).expand(part.size)
-    fit, unknown = part.fit, torch.full_like(sq_shares, torch.nan)
-    masses = mass.expand(part.size) if isinstance(mass, Tensor) else torch.full_like(sq_shares, mass)
-    rows = sq_shares, masses, fit.loss, fit.targets, fit.sq_error, level, roughness, may_overflow
-    return stacked([unknown if row is None else row for row in rows]).to(sq_shares.dtype)
+@functools.lru_cache(maxsize=8)
+def _rows(index: ParameterIndex, names: tuple[str, ...], dropped: tuple[str, ...]) -> Array:
+    """Each parameter's layer. Those that are left out go past the last."""
+    numbers = {name: number for name, number in index.layer_numbers.items() if name not in dropped}
+    return np.array([numbers.get(name, len(index.layers)) for name in names], int)
+
+
+@functools.lru_cache(maxsize=8)
+def count_elements(index: ParameterIndex, names: frozenset[str]) -> int:
+    return sum(index.tensors[name].numel() for name in names)
+
+
+def _totals(step: RankStep) -> tuple[NamedValues, Reason | None]:
+    """Where a hook may have changed `.grad`, the gradient's norms were taken as it arrived, one pass at a time."""
+    if not (step.hooked and step.parts):
+        return step.totals, None
+    result = step.parts[0].result
+    if len(step.parts) > 1 or step.copies or result.sq_totals is None:
+        return step.totals, Reason(Cause.CHANGED_IN_BACKWARD)
+    return NamedValues(result.names, result.sq_totals), None
+
+
+def _by_example(part: Part, sq_shares: Array | float, weight: Array) -> Array:
+    losses, table = part.result.losses, np.empty((len(ByExample), part.result.size))
+    level, roughness = part.inputs or (None, None)
+    scaled_up = part.result.dtype == torch.float16 and host(part.unit) > 1 and np.isfinite(host(part.loss)).all()
+    table[ByExample.SQ_SHARE], table[ByExample.WEIGHT], table[ByExample.MAY_OVERFLOW] = sq_shares, weight, scaled_up
+    for row, values in enumerate((losses.loss, losses.targets, losses.sq_error, level, roughness), ByExample.LOSS):
+        table[row] = host(values)
+    return table
+
+
+def _ids(parts: Sequence[Part]) -> Array | None:
+    pieces: list[Any] = [part.ids for part in parts]
+    if all(isinstance(ids, Tensor) for ids in pieces):
+        return np.concatenate([np.empty(0, np.int64), *(ids.numpy(force=True) for ids in pieces)])
+    return np.array([x for ids in pieces for x in ids], object) if all(isinstance(x, list) for x in pieces) else None
+
+
+def _probes(
+    step: RankStep, totals: Mapping[str, float], dropped: Mapping[str, Reason]
+) -> dict[str, tuple[Array, float]]:
+    sums = [part.result.sums for part in step.parts]
+    names = sorted(name for name in (sums[0] if sums else ()) if name in totals and name not in dropped)
+    whole = [name for name in names if all(name in each for each in sums)][:_PROBES]
+    return {name: (np.sum([host(each[name]) for each in sums], 0), totals[name]) for name in whole}

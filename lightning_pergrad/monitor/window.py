@@ -1,80 +1,23 @@
 """The micro-batches whose gradients are in `.grad`, waiting for an optimizer to use them."""
 
-import functools
 import math
 import weakref
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_pergrad.engine.backward import measuring
-from lightning_pergrad.engine.fit import Fit
-from lightning_pergrad.engine.flat import FlatShard
-from lightning_pergrad.engine.ledger import Entry
-from lightning_pergrad.engine.parameters import is_sharded
-from lightning_pergrad.engine.recorder import Recorder
-from lightning_pergrad.factors import squared_norm
-from lightning_pergrad.monitor.batches import Ids
-from lightning_pergrad.tracking.candidates import Excerpt
+from lightning_pergrad.execute.flat import FlatShard
+from lightning_pergrad.execute.parameters import is_sharded
+from lightning_pergrad.execute.tables import NamedRows, write_sq_norms
+from lightning_pergrad.monitor.microbatch import MicroBatch
+from lightning_pergrad.monitor.rank_step import NamedValues, RankStep
+from lightning_pergrad.reasons import Cause, Reason
 
 _LONGEST = 1 << 14
-_TAKEN = "its gradient was there before the measured backward passes, or another optimizer took it first"
 
 
-@dataclass(eq=False)
-class MicroBatch:
-    """One batch that went through the model."""
-
-    recorder: Recorder
-    ids: Ids
-    inputs: tuple[Tensor, Tensor] | None
-    #: Kept until the next one begins. From then on, only the `excerpt` is.
-    batch: Any
-    excerpt: Excerpt | None = None
-    #: The samples whose previews are wanted.
-    requested: Excerpt | None = None
-    #: With `save_batches`, the batch as it was before the step.
-    copy: Any = None
-    #: The latest loss, and what it had been multiplied by.
-    loss: Tensor | None = None
-    factor: Tensor | float = 1.0
-
-
-@dataclass(frozen=True)
-class Part:
-    """What one micro-batch gave to one optimizer step."""
-
-    source: MicroBatch
-    entries: dict[str, Entry]
-    #: The parameters, in the order of the backward pass.
-    order: list[str]
-    fit: Fit
-    ids: Ids
-    loss: Tensor | None
-    #: All that multiplied the loss: the loss scale, over the number of micro-batches.
-    unit: Tensor | float
-
-    @property
-    def size(self) -> int:
-        return self.source.recorder.options.size
-
-
-@dataclass
-class Share:
-    """This rank's side of one optimizer step."""
-
-    parts: list[Part] = field(default_factory=list)
-    uncovered: dict[str, str] = field(default_factory=dict)
-    #: For each parameter, the squared norm of this rank's piece of `.grad`, as the last backward pass left it.
-    totals: dict[str, Tensor] = field(default_factory=dict)
-    #: The same for whatever was in `.grad` without having been measured.
-    strays: dict[str, Tensor] = field(default_factory=dict)
-
-
-class Window:
+class AccumulationWindow:
     """Watches `.grad` between backward passes, since nobody says when it is zeroed.
 
     Args:
@@ -84,111 +27,107 @@ class Window:
     def __init__(self, continuous: bool) -> None:
         self.continuous = continuous
         self.pending: list[MicroBatch] = []
+        self._tensors: Mapping[str, Tensor] = {}
+        #: Each gradient as the latest pass left it: the tensor, and its version.
         self._marks: dict[str, tuple[weakref.ref[Tensor], int]] = {}
-        self._totals: dict[str, Tensor] = {}
-        self._strays: dict[str, Tensor] = {}
+        self._totals = NamedRows(())
+        #: The squared norms of whatever was in `.grad` without having been measured.
+        self._strays: list[NamedValues] = []
 
-    def add(self, micro: MicroBatch) -> None:
+    def add(self, micro: MicroBatch, tensors: Mapping[str, Tensor]) -> None:
+        """The next backward passes are of `micro`, for these parameters."""
         if len(self.pending) >= _LONGEST:
             self.clear()
             raise RuntimeError(f"{_LONGEST} batches went by without a step. Call monitor.step() after the optimizer's")
         self.pending.append(micro)
-        tensors, ledger = micro.recorder.parameters.tensors, micro.recorder.ledger
+        self._tensors = tensors
 
-        def safely(method: Any) -> None:
-            try:
-                with measuring():
-                    method(tensors)
-            except Exception as error:
-                ledger.blame(error, "reading .grad")
-                self._totals = {}
-
-        micro.recorder.on_pass = functools.partial(safely, self._begin), functools.partial(safely, self._end)
-
-    def _begin(self, tensors: Mapping[str, Tensor]) -> None:
-        reset, unknown = [], {}
-        for name, tensor in tensors.items():
-            if isinstance(tensor, FlatShard):
-                continue  # FSDP has its gradient aside by now, so it is measured only in a `continuous` window.
-            grad, mark = tensor.grad, self._marks.get(name)
+    def before_pass(self) -> None:
+        # FSDP has a flat shard's gradient aside by now, so that is measured only in a `continuous` window.
+        grads = {name: t.grad for name, t in self._tensors.items() if not isinstance(t, FlatShard)}
+        zeroed, unknown = set(), {}
+        for name, grad in grads.items() if self._marks or any(grad is not None for grad in grads.values()) else ():
+            mark = self._marks.get(name)
             if mark is not None and grad is not None and mark[0]() is grad and mark[1] == grad._version:
                 continue
             if mark is not None and (grad is None or not self.continuous):
-                reset.append(name)
+                zeroed.add(name)
             if grad is not None:
                 unknown[name] = grad
-        self._forget(reset)
-        for name, stray in _sq_norms(unknown).items():
-            self._strays[name] = stray + self._strays[name] if name in self._strays else stray
+        self._forget(zeroed)
+        if unknown:
+            self._strays.append(_read(_sq_norms(unknown), unknown))
 
-    def _end(self, tensors: Mapping[str, Tensor]) -> None:
-        grads = {name: grad for name, tensor in tensors.items() if (grad := tensor.grad) is not None}
+    def expect(self, nodes: Mapping[str, Any]) -> None:
+        pass
+
+    def after_pass(self) -> None:
+        grads = {name: grad for name, tensor in self._tensors.items() if (grad := tensor.grad) is not None}
         self._marks = {name: (weakref.ref(grad), grad._version) for name, grad in grads.items()}
         self._totals = _sq_norms(grads)
-        for name in grads:
-            if isinstance(shard := tensors[name], FlatShard):
-                self._totals[name] = self._totals[name] / shard.replicas
 
-    def take(self, tensors: Mapping[str, Tensor]) -> Share:
+    def take(self, tensors: Mapping[str, Tensor]) -> RankStep:
         """Hand over all that is known about these parameters, which an optimizer is about to use or has just used."""
-        share = Share()
-        for micro in self.pending:
-            recorder = micro.recorder
-            entries, uncovered = recorder.ledger.settle()
-            entries = {name: entry for name, entry in entries.items() if name in tensors}
-            uncovered = {name: reason for name, reason in uncovered.items() if name in tensors}
-            if entries or uncovered:
-                unit = micro.factor if recorder.seed is None else recorder.seed.abs().float() * micro.factor
-                ids, order = micro.ids if recorder.read_batch else None, recorder.ledger.order()
-                share.parts.append(Part(micro, entries, order, recorder.fit or Fit(), ids, micro.loss, unit))
-                share.uncovered |= uncovered
-                recorder.fit, recorder.wants_seed = Fit(), True
-        share.totals = {name: self._totals[name] for name in tensors if name in self._totals}
-        share.strays = {name: self._strays[name] for name in tensors if name in self._strays}
-        if share.parts:
-            missed = (name for name, tensor in tensors.items() if name not in share.totals and tensor.grad is not None)
-            share.uncovered = dict.fromkeys(missed, _TAKEN) | share.uncovered
-        self._forget(list(tensors))
-        return share
+        parts = tuple(part for micro in self.pending if (part := micro.take(tensors)) is not None)
+        totals, uncovered = _read(self._totals, tensors), {}
+        if parts and len(totals.names) < len(tensors):
+            missed = (name for name in tensors if name not in self._totals.rows and tensors[name].grad is not None)
+            uncovered = dict.fromkeys(missed, Reason(Cause.TAKEN))
+        copies = (
+            tuple(_copies(tensors[name]) for name in totals.names) if any(map(is_sharded, tensors.values())) else ()
+        )
+        strays = tuple(stray for stray in self._strays if not tensors.keys().isdisjoint(stray.names))
+        self._forget(tensors, in_batches=False)
+        return RankStep(parts, uncovered, totals, copies, strays, has_grad_hooks(tensors))
 
-    def _forget(self, names: Iterable[str]) -> None:
-        names = list(names)
+    def _forget(self, names: Collection[str], in_batches: bool = True) -> None:
         if not names:
             return
-        for name in names:
-            for table in (self._marks, self._totals, self._strays):
-                table.pop(name, None)
-        for micro in self.pending:
-            micro.recorder.ledger.remove(names)
+        self._marks = {name: mark for name, mark in self._marks.items() if name not in names}
+        self._totals.discard(names)
+        self._strays = [kept for stray in self._strays if (kept := stray.without(names)).names]
+        for micro in self.pending if in_batches else ():
+            micro.forget(names)
         self.prune()
 
     def prune(self) -> None:
         """Let go of the micro-batches that have nothing more to give."""
-        self.pending = [micro for micro in self.pending if micro.recorder.is_open or micro.recorder.ledger.holds_any()]
+        self.pending = [micro for micro in self.pending if not micro.is_spent]
 
     def restart(self) -> None:
         """The gradients are being zeroed, so only a batch that is still on its way can count."""
-        pending = [micro for micro in self.pending if micro.recorder.is_open]
+        pending = [micro for micro in self.pending if micro.is_open]
         self.clear()
         self.pending = pending
 
     def clear(self) -> None:
-        self.pending, self._marks, self._totals, self._strays = [], {}, {}, {}
+        self.pending, self._marks, self._totals, self._strays = [], {}, NamedRows(()), []
 
 
-def _sq_norms(grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Of a sharded gradient, this rank counts its own piece, divided among the ranks that hold a copy of it."""
-    local = {name: grad.to_local() if is_sharded(grad) else grad for name, grad in grads.items()}  # type: ignore[attr-defined]
-    # A GPU sums in a tree and takes them all in one launch. On a CPU, `squared_norm` is the more exact.
-    together = {name: grad for name, grad in local.items() if grad.is_cuda and grad.dtype == torch.float32}
-    together = {name: grad for name, grad in together.items() if not grad.is_sparse and grad.numel()}
-    results = {}
-    if together:
-        results = dict(zip(together, torch._foreach_pow(torch._foreach_norm(list(together.values())), 2), strict=True))
-    for name, grad in grads.items():
-        if name not in results:
-            results[name] = squared_norm(local[name])
-        if is_sharded(grad):
-            sizes = zip(grad.device_mesh.shape, grad.placements, strict=True)  # type: ignore[attr-defined]
-            results[name] = results[name] / math.prod(size for size, placement in sizes if placement.is_replicate())
-    return results
+def has_grad_hooks(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether a hook works on some `.grad` during the backward pass, as an optimizer that steps there does."""
+    return any(getattr(tensor, "_post_accumulate_grad_hooks", None) for tensor in tensors.values())
+
+
+def _sq_norms(grads: Mapping[str, Tensor]) -> NamedRows:
+    """Of a sharded gradient, this rank counts its own piece."""
+    table = NamedRows(())
+    write_sq_norms(table, {name: g if type(g) is Tensor else _local(g) for name, g in grads.items()})
+    return table
+
+
+def _local(grad: Any) -> Tensor:
+    return grad.to_local() if is_sharded(grad) else grad  # type: ignore[no-any-return]
+
+
+def _read(table: NamedRows, wanted: Collection[str]) -> NamedValues:
+    names = tuple([name for name in table.rows if name in wanted])
+    return NamedValues(names, table.read(names))
+
+
+def _copies(tensor: Any) -> int:
+    """The number of ranks that hold the same piece of a sharded parameter."""
+    if isinstance(tensor, FlatShard):
+        return int(tensor.replicas)
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True) if is_sharded(tensor) else ()
+    return math.prod(size for size, placement in sizes if placement.is_replicate())

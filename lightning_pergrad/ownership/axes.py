@@ -8,7 +8,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_pergrad.ownership.calls import Argument, BoundCall
+import numpy as np
+import torch
+
+from lightning_pergrad.ownership.calls import Argument, BoundCall, operator_name, tags
+from lightning_pergrad.ownership.owners import Owners, memoized, pool
 
 Names = Sequence[Hashable]
 
@@ -21,6 +25,31 @@ class Axes:
     outputs: Sequence[Names]
     #: Dimensions that survive, but along which elements influence each other.
     mixes: Iterable[Hashable] = ()
+
+    def input_names(self, arg: Argument) -> Names:
+        return _fitted(next((names for other, names in self.inputs if other is arg), ()), arg.ndim)
+
+    def output_names(self, index: int, ndim: int) -> Names:
+        return _fitted(self.outputs[index] if index < len(self.outputs) else (), ndim)
+
+
+def _fitted(names: Names, ndim: int) -> Names:
+    return [*names[:ndim], *[None] * (ndim - len(names))]
+
+
+def carry(owners: Owners, shape: Sequence[int], names: Names, new_shape: Sequence[int], new_names: Names) -> Owners:
+    """Move each dimension of `owners` to the new dimension of the same name and size, and pool the rest."""
+    places = {name: dim for dim, name in enumerate(new_names) if name is not None}
+    kept = [(places[names[dim]], dim) for dim in owners.dims if names[dim] in places]
+    return _moved(owners, tuple(sorted(move for move in kept if new_shape[move[0]] == shape[move[1]])), len(new_shape))
+
+
+@memoized
+def _moved(owners: Owners, moves: tuple[tuple[int, int], ...], ndim: int) -> Owners:
+    kept = [old for _, old in moves]
+    ids = pool(owners.ids, set(owners.dims).difference(kept))
+    sizes = {new: ids.shape[old] for new, old in moves}
+    return Owners(np.moveaxis(ids, kept, range(len(kept))).reshape([sizes.get(dim, 1) for dim in range(ndim)]))
 
 
 AxisRule = Callable[[BoundCall], Axes]
@@ -35,6 +64,10 @@ def axes(names: str) -> Callable[[AxisRule], AxisRule]:
         return function
 
     return register
+
+
+def axis_rule(operator: Any) -> AxisRule | None:
+    return AXES.get(operator_name(operator)) or (pointwise if torch.Tag.pointwise in tags(operator) else None)
 
 
 def without(ndim: int, lost: Iterable[int]) -> list[int | None]:
@@ -99,10 +132,11 @@ def _class_loss_backward(call: BoundCall) -> Axes:
     return Axes([(call["self"], names), (call["target"], rows), (call["grad_output"], rows)], [names])
 
 
-@axes("_ctc_loss _cudnn_ctc_loss")
+@axes("_ctc_loss _cudnn_ctc_loss miopen_ctc_loss")
 def _ctc(call: BoundCall) -> Axes:
-    targets = [(call["targets"], [0, None])] if call["targets"].ndim == 2 else []
-    return Axes([(call["log_probs"], [None, 0, None]), *targets], [[0]])
+    if call["targets"].ndim == 1:  # All examples' targets in one row, of which each reads its own.
+        call.inputs.remove(call["targets"])
+    return Axes([(call["log_probs"], [None, 0, None]), *((arg, [0, None]) for arg in call.inputs[1:])], [[0], [0]])
 
 
 @axes("""
@@ -230,7 +264,10 @@ def _cross(call: BoundCall) -> Axes:
     return _aligned(call, mixes=[call["dim"]])
 
 
-@axes("convolution _convolution grid_sampler_2d grid_sampler_3d cudnn_grid_sampler affine_grid_generator")
+@axes(
+    "convolution _convolution _mps_convolution _mps_convolution_transpose "
+    "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler affine_grid_generator"
+)
 def _per_image(call: BoundCall) -> Axes:
     return _leading(call, 1, [call.get("input", "self", "theta"), call.get("grid")])
 
@@ -306,10 +343,15 @@ def _recurrent_layer(call: BoundCall) -> Axes:
 @axes("_cudnn_rnn miopen_rnn")
 def _recurrent_stack(call: BoundCall) -> Axes:
     state = [None, "b", None]
-    if call["batch_sizes"]:
-        return Axes([(call["input"], ["row", None])], [["row", None]])
     sequence = ["b", None, None] if call["batch_first"] else state
     return Axes([(call["input"], sequence), (call["hx"], state), (call["cx"], state)], [sequence, state, state])
+
+
+@axes("_lstm_mps")
+def _recurrent_stack_on_mps(call: BoundCall) -> Axes:
+    state = [None, "b", None]
+    sequence = ["b", None, None] if call["batch_first"] else state
+    return Axes([(call["input"], sequence), *((arg, state) for arg in call["hx"])], [sequence, state, state])
 
 
 @axes("_thnn_fused_lstm_cell _thnn_fused_gru_cell")

@@ -1,22 +1,26 @@
 """A hashable description of one operator call: everything that ownership depends on, and nothing else."""
 
+import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_pergrad.ownership.layout import FREE, Geometry, Layout, read
 from lightning_pergrad.ownership.owners import Ids, memoized
+from lightning_pergrad.reasons import Reason
 
 
 @dataclass(frozen=True, eq=False)
 class Label:
-    """What is known about a storage. Made by `label`, so that equal labels are nearly always one object."""
+    """What is known about a storage. Made by `label`, so that equal labels are one object."""
 
     layout: Layout
     #: The ways in which examples have influenced each other on the way here.
-    coupled: frozenset[str]
+    coupled: frozenset[Reason]
     #: Why some elements could not be traced.
     lost: str | None
     #: Derives from data that is neither the batch nor the model, and so may hide examples.
@@ -29,10 +33,13 @@ class Label:
     sampled: bool
 
 
+_labels: "weakref.WeakValueDictionary[Any, Label]" = weakref.WeakValueDictionary()
+
+
 @memoized
 def label(
     layout: Layout = FREE,
-    coupled: frozenset[str] = frozenset(),
+    coupled: frozenset[Reason] = frozenset(),
     lost: str | None = None,
     foreign: bool = False,
     noise: bool = False,
@@ -40,7 +47,8 @@ def label(
     sampled: bool = False,
 ) -> Label:
     """The label with these fields."""
-    return Label(layout, coupled, lost, foreign, noise, ramp, sampled)
+    fields = layout, coupled, lost, foreign, noise, ramp, sampled
+    return _labels.setdefault(fields, Label(*fields))
 
 
 class Operand(NamedTuple):
@@ -73,11 +81,15 @@ class Argument:
         self.operand, self.tensor = operand, tensor
         self.shape, self.ndim = tuple(operand.geometry.shape), len(operand.geometry.shape)
         self.owners = read(operand.label.layout, operand.geometry)
-        self.ids = self.owners.ids
+
+    @property
+    def ids(self) -> Ids:
+        """An id for each element, at size 1 along the dimensions where the owner does not change."""
+        return self.owners.expanded(self.shape)
 
     def varies(self, *dims: int) -> bool:
         """Whether the owner changes along any of `dims`."""
-        return any(self.ids.shape[dim] > 1 for dim in dims) if self.ndim else False
+        return any(dim % self.ndim in self.owners.dims for dim in dims) if self.ndim else False
 
     @property
     def is_mask(self) -> bool:
@@ -112,17 +124,14 @@ class BoundCall:
         self.written: list[Argument] = []
         self._named: dict[str, Any] = {}
         given = dict(call.kwargs)
-        schema = getattr(call.operator, "_schema", None)
-        if schema is None:
+        if (formals := _formals(call.operator)) is None:
             self._bind((call.args, tuple(given.values())), self.inputs)
-        for position, formal in enumerate(schema.arguments if schema else ()):
-            value = call.args[position] if position < len(call.args) else given.get(formal.name, formal.default_value)
+        for position, (name, default, is_read, is_written) in enumerate(formals or ()):
+            value = call.args[position] if position < len(call.args) else given.get(name, default)
             found: list[Argument] = []
-            self._named[formal.name] = self._bind(value, found)
-            if not (formal.is_out and formal.kwarg_only):
-                self.inputs += found
-            if formal.alias_info is not None and formal.alias_info.is_write:
-                self.written += found
+            self._named[name] = self._bind(value, found)
+            self.inputs += found if is_read else ()
+            self.written += found if is_written else ()
 
     def _bind(self, value: Any, found: list[Argument]) -> Any:
         if isinstance(value, Operand):
@@ -142,8 +151,31 @@ class BoundCall:
         return host_values(self._results[index] if self._results else None)
 
 
-@memoized
+@functools.cache
+def _formals(operator: Any) -> list[tuple[str, Any, bool, bool]] | None:
+    """For each argument in the operator's schema: its name, its default, and whether it is read and written."""
+    if (schema := getattr(operator, "_schema", None)) is None:
+        return None
+    return [
+        (a.name, a.default_value, not (a.is_out and a.kwarg_only), a.alias_info is not None and a.alias_info.is_write)
+        for a in schema.arguments
+    ]
+
+
+@functools.cache
+def tags(operator: Any) -> frozenset[Any]:
+    return frozenset(getattr(operator, "tags", ()))
+
+
+@functools.cache
 def operator_name(operator: Any) -> str:
     """`add` for every overload of `aten::add` and `aten::add_`. Other namespaces keep their prefix."""
     name = str(operator.name()).partition(".")[0].removeprefix("aten::")
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+@functools.cache
+def is_view(operator: Any) -> bool:
+    """Whether the operator's outputs share their input's memory without writing to it."""
+    declared = getattr(operator, "is_view", False) or torch.Tag.inplace_view in tags(operator)
+    return declared or operator_name(operator) in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")

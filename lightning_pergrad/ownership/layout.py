@@ -10,6 +10,8 @@ from lightning_pergrad.ownership.owners import NOBODY, SEVERAL, Ids, Owners, mem
 
 # A table this long means that owners alternate element by element. No rule could use it.
 _LONGEST_TABLE = 1 << 24
+#: For some dimensions of a tensor: which it is, its size and its stride.
+Moves = tuple[tuple[int, int, int], ...]
 
 
 class Geometry(NamedTuple):
@@ -36,7 +38,7 @@ class Geometry(NamedTuple):
 
     def inner_first(self) -> list[int]:
         """The dimensions that move through memory, from the smallest stride up."""
-        moving = (dim for dim, size in enumerate(self.shape) if size > 1 and self.strides[dim])
+        moving = [dim for dim, size in enumerate(self.shape) if size > 1 and self.strides[dim]]
         return sorted(moving, key=self.strides.__getitem__)
 
     def fills(self, nbytes: int) -> bool:
@@ -50,11 +52,8 @@ class Geometry(NamedTuple):
 
     def positions(self, dims: list[int]) -> Ids:
         """The byte at which each element starts, moving along `dims` only."""
-        found = np.full((1,) * len(self.shape), self.offset, np.int64)
-        for dim in dims:
-            steps = np.arange(self.shape[dim]) * self.strides[dim]
-            found = found + steps.reshape([-1 if other == dim else 1 for other in range(found.ndim)])
-        return found * self.itemsize
+        moves = tuple((dim, self.shape[dim], self.strides[dim]) for dim in dims)
+        return _positions(self.offset, moves, len(self.shape)) * self.itemsize
 
 
 class Layout(NamedTuple):
@@ -72,21 +71,42 @@ POOLED = Layout(uniform(SEVERAL, 1))
 @memoized
 def read(layout: Layout, geometry: Geometry) -> Owners:
     """The owners of a tensor's elements."""
-    table, period, origin = layout.table.ids, layout.period, layout.origin
-    if 0 in geometry.shape or len(table) == 1:
-        return uniform(NOBODY if 0 in geometry.shape else int(table[0]), len(geometry.shape))
+    (table, period, origin), shape = layout, geometry.shape
+    if 0 in shape or not table.dims:
+        return uniform(NOBODY if 0 in shape else table.ids.item(), len(shape))
     step = [stride * geometry.itemsize for stride in geometry.strides]
-    dims = [dim for dim in geometry.inner_first() if step[dim] % (period * len(table))]
+    dims = [dim for dim in geometry.inner_first() if step[dim] % (period * len(table.ids))]
+    start, counts = geometry.offset * geometry.itemsize - origin, list(shape)
     # Inner dimensions whose whole reach stays inside one period cannot change the owner.
+    reach = 0
     for count in range(len(dims), 0, -1):
-        grid = math.gcd(period, *(step[dim] for dim in dims[count:]))
-        reach = sum((geometry.shape[dim] - 1) * step[dim] for dim in dims[:count])
-        if (geometry.offset * geometry.itemsize - origin) % grid + reach < grid:
-            dims = dims[count:]
+        grid = math.gcd(period, *[step[dim] for dim in dims[count:]])
+        if start % grid + (inner := sum([(shape[dim] - 1) * step[dim] for dim in dims[:count]])) < grid:
+            dims, reach = dims[count:], inner
             break
-    if math.prod(geometry.shape[dim] for dim in dims) > _LONGEST_TABLE:
-        return uniform(SEVERAL, len(geometry.shape))
-    return Owners(table[(geometry.positions(dims) - origin) // period % len(table)])
+    # Nor can the rows of a block that fills one period.
+    if dims and all(step[dim] % period == 0 for dim in dims[1:]):
+        rows, rest = divmod(period, step[dims[0]])
+        if not rest and shape[dims[0]] % rows == 0 and start % period + reach < step[dims[0]]:
+            counts[dims[0]], step[dims[0]] = shape[dims[0]] // rows, period
+    if math.prod([counts[dim] for dim in dims]) > _LONGEST_TABLE:
+        return uniform(SEVERAL, len(shape))
+    unit = math.gcd(period, *[step[dim] for dim in dims])
+    moves = tuple([(dim, counts[dim], step[dim] // unit) for dim in dims])
+    return _looked_up(table, period // unit, start // unit, moves, len(shape))
+
+
+@memoized
+def _looked_up(table: Owners, period: int, start: int, moves: Moves, ndim: int) -> Owners:
+    """In these units, most questions are the same at every length and width."""
+    return Owners(table.ids[_positions(start, moves, ndim) // period % len(table.ids)])
+
+
+def _positions(start: int, moves: Moves, ndim: int) -> Ids:
+    found = np.full((1,) * ndim, start, np.int64)
+    for dim, count, step in moves:
+        found = found + (np.arange(count) * step).reshape([-1 if other == dim else 1 for other in range(ndim)])
+    return found
 
 
 @memoized
@@ -96,14 +116,14 @@ def write(layout: Layout, nbytes: int, geometry: Geometry, owners: Owners) -> La
         return layout
     if geometry.fills(nbytes):
         return _whole(geometry, owners)
-    if read(layout, geometry) == owners:
+    if read(layout, geometry) is owners:
         return layout
-    ids = pool(owners.ids, (dim for dim, stride in enumerate(geometry.strides) if not stride))
+    ids = pool(owners.expanded(geometry.shape), (dim for dim, stride in enumerate(geometry.strides) if not stride))
     dims, run = geometry.inner_first(), 1
     while dims and ids.shape[dims[0]] == 1 and geometry.strides[dims[0]] == run:
         run *= geometry.shape[dims.pop(0)]
     period = math.gcd(run, geometry.offset, *(geometry.strides[dim] for dim in dims)) * geometry.itemsize
-    if layout.table.varies:
+    if layout.table.dims:
         period = math.gcd(period, layout.period, layout.origin)
     if nbytes // period > _LONGEST_TABLE:
         return POOLED
@@ -111,22 +131,22 @@ def write(layout: Layout, nbytes: int, geometry: Geometry, owners: Owners) -> La
     table = old[(np.arange(0, nbytes, period) - layout.origin) // layout.period % len(old)]
     cells = geometry.positions(dims)[..., None] // period + np.arange(run * geometry.itemsize // period)
     table[cells] = ids[..., None]
-    return _coarsest(table, period)
+    return _layout(Owners(table), len(table) * period)
 
 
 @memoized
-def striped(geometry: Geometry, dim: int, count: int) -> Layout | None:
-    """A layout in which `count` examples share `dim` equally and in order, if the strides allow one."""
-    rows = geometry.shape[dim] // count
-    period = geometry.strides[dim] * rows
+def place(geometry: Geometry, dim: int, rows: Owners) -> Layout | None:
+    """A layout in which the slices along `dim` have the owners `rows`, if the strides allow one."""
+    count = len(rows.ids)
+    period = geometry.strides[dim] * (geometry.shape[dim] // count)
     if not period:
         return None
     outer = [geometry.strides[d] for d in geometry.inner_first() if d != dim and geometry.strides[d] > period]
     table = np.full(max(count, math.gcd(*outer) // period), NOBODY)
-    table[:count] = np.arange(count)
-    layout = Layout(Owners(table), period * geometry.itemsize, geometry.offset * geometry.itemsize)
-    wanted = np.arange(count).repeat(rows).reshape([-1 if d == dim else 1 for d in range(len(geometry.shape))])
-    return layout if read(layout, geometry) == Owners(wanted) else None
+    table[:count] = rows.ids
+    layout = _layout(Owners(table), len(table) * period * geometry.itemsize, geometry.offset * geometry.itemsize)
+    wanted = rows.ids.reshape([-1 if d == dim else 1 for d in range(len(geometry.shape))])
+    return layout if read(layout, geometry) is Owners(wanted) else None
 
 
 @memoized
@@ -143,17 +163,24 @@ def reshape(owners: Owners, shape: tuple[int, ...], new_shape: tuple[int, ...]) 
 
 
 def _whole(geometry: Geometry, owners: Owners) -> Layout:
+    if not owners.dims:
+        return Layout(uniform(owners.ids.item(), 1))
     dims = geometry.inner_first()[::-1]
-    varying = [rank for rank, dim in enumerate(dims) if owners.ids.shape[dim] > 1]
-    if not varying:
-        return Layout(uniform(int(owners.ids.item()), 1))
+    varying = [rank for rank, dim in enumerate(dims) if dim in owners.dims]
     kept = dims[varying[0] : varying[-1] + 1]
-    ids = np.moveaxis(owners.ids, kept, range(len(kept))).reshape([owners.ids.shape[dim] for dim in kept])
-    table = np.broadcast_to(ids, [geometry.shape[dim] for dim in kept]).ravel()
-    return _coarsest(table, geometry.strides[kept[-1]] * geometry.itemsize)
+    table = _flattened(owners, tuple(kept), tuple([geometry.shape[dim] for dim in kept[:-1]]))
+    return _layout(table, geometry.shape[kept[0]] * geometry.strides[kept[0]] * geometry.itemsize)
 
 
-def _coarsest(table: Ids, period: int) -> Layout:
-    changes = np.flatnonzero(table[1:] != table[:-1]) + 1
-    run = int(np.gcd.reduce(changes, initial=len(table)))
-    return Layout(Owners(table[::run]), period * run if len(changes) else 1)
+@memoized
+def _flattened(owners: Owners, dims: tuple[int, ...], outer_sizes: tuple[int, ...]) -> Owners:
+    """The ids along `dims` as one row. Only the innermost of them can stay in blocks."""
+    ids = np.moveaxis(owners.ids, dims, range(len(dims))).reshape([owners.ids.shape[dim] for dim in dims])
+    for dim, size in enumerate(outer_sizes):
+        ids = ids.repeat(size // ids.shape[dim], dim)
+    return Owners(ids.ravel())
+
+
+def _layout(table: Owners, cycle: int, origin: int = 0) -> Layout:
+    """`table` repeats every `cycle` bytes."""
+    return Layout(table, cycle // len(table.ids), origin) if table.dims else Layout(table)

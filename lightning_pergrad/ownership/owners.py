@@ -1,11 +1,14 @@
 """Arrays of example ids, and the ways to merge them.
 
-An array of ids has as many dimensions as the tensor that it describes, and size 1 along those where the owner does
-not change. It lives on the host, so following ownership costs the device nothing.
+An array of ids has as many dimensions as the tensor that it describes. Along each, it cuts the tensor into as few
+equal blocks as it can: the ids of `[B, T, d]` and of `[B · T, d]` have `B` entries, whatever `T` is. They live on the
+host, so following ownership costs the device nothing.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -20,47 +23,80 @@ NOBODY = -1
 SEVERAL = -2
 #: Greater than every id.
 UNSET = np.iinfo(np.int32).max
+#: Routing by value makes new arrays on every step. The memos are emptied once this many ids have been made.
+_MAX_IDS = 1 << 21
 
-_memos: list[Any] = []
+_interned: "weakref.WeakValueDictionary[Any, Owners]" = weakref.WeakValueDictionary()
+_clear_functions: list[Callable[[], None]] = []
 
 
 def memoized(function: F) -> F:
     """Remember results: every step asks nearly the same questions as the one before."""
-    memo = functools.lru_cache(maxsize=4096)(function)
-    _memos.append(memo)
+    memo = functools.lru_cache(maxsize=2048)(function)
+    forget_with(memo.cache_clear)
     return cast(F, memo)
 
 
-def forget() -> None:
+def forget_with(clear: Callable[[], None]) -> None:
+    """Register a memo that holds `Owners`."""
+    _clear_functions.append(clear)
+
+
+def forget(only_if_large: bool = False) -> None:
     """Empty every memo."""
-    for memo in _memos:
-        memo.cache_clear()
+    if Owners.made > _MAX_IDS or not only_if_large:
+        Owners.made = 0
+        for clear in _clear_functions:
+            clear()
 
 
 class Owners:
-    """An immutable, hashable array of ids."""
+    """An immutable array of ids. Equal arrays are one object, so comparing and hashing them is free."""
 
-    __slots__ = ("_hash", "_key", "complete", "free", "ids", "pooled", "shared", "varies")
+    __slots__ = ("__weakref__", "complete", "dims", "free", "ids", "in_order", "pooled", "shared")
+    made = 0
 
-    def __init__(self, ids: Ids) -> None:
-        self.ids = compact(np.asarray(ids)).astype(np.int32)
-        self._key = self.ids.shape, self.ids.tobytes()
-        self._hash = hash(self._key)
-        self.varies = self.ids.size > 1
-        #: Every element has an owner.
-        self.complete = bool((self.ids >= 0).all())
-        #: No element depends on an example.
-        self.free = bool((self.ids == NOBODY).all())
-        #: Some element depends on several examples.
-        self.shared = bool((self.ids == SEVERAL).any())
-        #: Elements depend on examples, but none on just one.
-        self.pooled = self.shared and bool((self.ids < 0).all())
+    ids: Ids
+    #: The dimensions along which the owner changes.
+    dims: tuple[int, ...]
+    #: Every element has an owner.
+    complete: bool
+    #: No element depends on an example.
+    free: bool
+    #: Some element depends on several examples.
+    shared: bool
+    #: Elements depend on examples, but none on just one.
+    pooled: bool
+    #: The number of examples, if they share the first dimension equally and in order. Otherwise 0.
+    in_order: int
 
-    def __hash__(self) -> int:
-        return self._hash
+    def __new__(cls, ids: Ids) -> "Owners":
+        ids = _compact(np.asarray(ids, np.int32))
+        key = ids.shape, ids.tobytes()
+        if (self := _interned.get(key)) is None:
+            self = _interned[key] = super().__new__(cls)
+            self.ids = np.frombuffer(key[1], np.int32).reshape(key[0])
+            self.dims = tuple(dim for dim, size in enumerate(ids.shape) if size > 1)
+            lowest, highest = int(ids.min()), int(ids.max())
+            self.complete, self.free, self.shared = lowest >= 0, lowest == highest == NOBODY, lowest == SEVERAL
+            self.pooled = self.shared and highest < 0
+            self.in_order = ids.size if self.dims == (0,) and (ids.ravel() == np.arange(ids.size)).all() else 0
+            cls.made += ids.size
+        return self
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Owners) and self._hash == other._hash and self._key == other._key
+    def expanded(self, shape: Sequence[int]) -> Ids:
+        """The ids for a tensor of `shape`, with an entry for each element along the dimensions where they change."""
+        ids = self.ids
+        for dim in self.dims:
+            if ids.shape[dim] != shape[dim]:
+                ids = ids.repeat(shape[dim] // ids.shape[dim], dim)
+        return ids
+
+
+def aligned(*owners: Owners) -> list[Ids]:
+    """The ids of several descriptions of one tensor, cut into the same blocks."""
+    shape = [math.lcm(*sizes) for sizes in zip(*(each.ids.shape for each in owners), strict=True)]
+    return [each.expanded(shape) for each in owners]
 
 
 def filled(value: int, ndim: int) -> Ids:
@@ -68,25 +104,26 @@ def filled(value: int, ndim: int) -> Ids:
     return np.full((1,) * ndim, value, np.int32)
 
 
-@memoized
+@functools.cache
 def uniform(value: int, ndim: int) -> Owners:
     """The same owner for every element."""
     return Owners(filled(value, ndim))
 
 
 @memoized
-def in_order(size: int, ndim: int) -> Owners:
-    """One row for each example, along the first dimension."""
-    return Owners(np.arange(size).reshape(-1, *[1] * (ndim - 1)))
+def in_order(size: int) -> Owners:
+    """The rows of `size` examples, one after the other."""
+    return Owners(np.arange(size))
 
 
-def compact(ids: Ids) -> Ids:
-    """Shrink to size 1 each dimension along which the ids do not change."""
+def _compact(ids: Ids) -> Ids:
     if ids.size == 0:
         return filled(NOBODY, ids.ndim)
     for dim, size in enumerate(ids.shape):
-        if size > 1 and (ids == (first := ids.take([0], dim))).all():
-            ids = first
+        if size > 1:
+            rows = ids.swapaxes(0, dim).reshape(size, -1)
+            changes = np.flatnonzero((rows[1:] != rows[:-1]).any(1)) + 1
+            ids = ids[(slice(None),) * dim + (slice(None, None, int(np.gcd.reduce(changes, initial=size))),)]
     return ids
 
 
@@ -123,3 +160,9 @@ def agree(a: Ids, b: Ids) -> Ids:
 def prefer(a: Ids, b: Ids) -> Ids:
     """The owner in `a`, or failing that in `b`."""
     return np.where(a >= 0, a, np.where(b >= 0, b, np.minimum(a, b)))
+
+
+@memoized
+def agreed(a: Owners, b: Owners) -> Owners:
+    """`agree`, for two descriptions of one tensor."""
+    return Owners(agree(*aligned(a, b)))

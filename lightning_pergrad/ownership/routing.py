@@ -168,7 +168,7 @@ def _advanced_index(call: BoundCall, ids: Ids) -> tuple[tuple[Any, ...], Ids]:
 @route("index _unsafe_index")
 def _indexed(call: BoundCall) -> list[Ids] | None:
     source = call["self"]
-    if not source.varies(*indexed_dims(call)) and not any(arg.is_mask and arg.owners.varies for arg in call.inputs[1:]):
+    if not source.varies(*indexed_dims(call)) and not any(arg.is_mask and arg.owners.dims for arg in call.inputs[1:]):
         return None
     index, owners = _advanced_index(call, source.ids)
     return [prefer(source.ids[index], owners)]
@@ -263,3 +263,13 @@ def _packed(call: BoundCall) -> list[Ids]:
     ids = ids.swapaxes(0, 1) if call["batch_first"] else ids
     counts = call.result(1)
     return [ids[: len(counts)][np.arange(ids.shape[1]) < counts[:, None]], filled(NOBODY, 1)]
+
+
+@route("_cudnn_rnn miopen_rnn")
+def _recurrent_on_packed(call: BoundCall) -> list[Ids] | None:
+    """Row `k` of every time step continues sequence `k`, so the last states are owned as the first step's rows."""
+    if not call["batch_sizes"]:
+        return None
+    rows = pool(spread(call["input"].ids, call["input"].shape, [0]), [1])
+    states = rows[None, : call["batch_sizes"][0]]
+    return [rows, states, states if len(call.shapes[2] or ()) == 3 else filled(NOBODY, len(call.shapes[2] or ()))]

@@ -16,6 +16,12 @@ from lightning_pergrad.tracking.outliers import Outlier
 _BINS, _SHOWN, _SIDE = 40, 8, 64
 
 
+def revive(writer: Any) -> None:
+    """After a failed write, a `SummaryWriter` raises at every call, also at the Trainer's. This has it start afresh."""
+    if hasattr(writer, "all_writers"):
+        writer.file_writer = writer.all_writers = None
+
+
 def write_layout(writer: Any, prefixes: Iterable[str]) -> None:
     """Charts with bands, for the Custom Scalars tab."""
     layout = {}

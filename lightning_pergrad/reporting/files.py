@@ -1,6 +1,8 @@
 """Writing a run's `pergrad` folder."""
 
 import csv
+import io
+import itertools
 import json
 import time
 from collections.abc import Iterable, Sequence
@@ -11,8 +13,8 @@ import torch
 
 from lightning_pergrad.reporting import formats
 from lightning_pergrad.reporting.interval import Interval
+from lightning_pergrad.tracking.host_stats import Array, SampleId
 from lightning_pergrad.tracking.outliers import Outlier
-from lightning_pergrad.tracking.reading import Array, SampleId
 from lightning_pergrad.tracking.samples import Ranking
 
 #: Layers are written no closer than this share of the step apart, which bounds the history of any run.
@@ -28,6 +30,17 @@ class Folder:
         self.base_indices: Array | None = None
         self._history: Path | None = None
         self._layers: dict[int, tuple[tuple[str, ...], int]] = {}
+
+    def set_aside(self) -> Path | None:
+        """Move an earlier run's files out of the way, if there are any, and return where they are now."""
+        if not (self.path / formats.SAMPLES).exists() and not next(self.path.glob(formats.HISTORY), None):
+            return None
+        names = (self.path.with_name(f"{formats.FOLDER}-earlier-{number}") for number in itertools.count(1))
+        return self.path.rename(next(path for path in names if not path.exists()))
+
+    def start_history(self) -> None:
+        """What follows goes into a new history, which replaces the later steps of the others."""
+        self._history, self._layers = None, {}
 
     def append(self, intervals: Sequence[Interval], outliers: Sequence[Outlier], first_step: int) -> None:
         """Add to this fit's history. Readers drop what earlier fits wrote from `first_step` on."""
@@ -91,11 +104,16 @@ class Folder:
             columns["base_index"] = [base.item(i) if isinstance(i, int) and i < len(base) else "" for i in ranking.ids]
         return columns
 
-    def save_batch(self, number: int, step: int, batch: Any, rows: list[int], ids: list[SampleId | None]) -> Path:
-        """Store a batch for replay, with the rows and samples of its outliers."""
+    def save_batch(self, number: int, step: int, data: bytes) -> Path:
+        """Store the result of `pack_batch`."""
         path = self.path / "batches" / f"{number:03}-step-{step}.pt"
         with formats.atomically(path, "wb") as file:
-            torch.save(
-                {"version": formats.VERSION, "step": step, "batch": batch, "rows": rows, "sample_ids": ids}, file
-            )
+            file.write(data)
         return path
+
+
+def pack_batch(step: int, batch: Any, rows: list[int], ids: list[SampleId | None]) -> bytes:
+    """The file of a saved batch, with the rows and samples of its outliers."""
+    file = io.BytesIO()
+    torch.save({"version": formats.VERSION, "step": step, "batch": batch, "rows": rows, "sample_ids": ids}, file)
+    return file.getvalue()

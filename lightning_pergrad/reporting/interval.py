@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from lightning_pergrad.reporting import formats, layers
-from lightning_pergrad.tracking.memory import Memory
+from lightning_pergrad.tracking.host_stats import Array, HostStats
 from lightning_pergrad.tracking.noise_scale import margins
 from lightning_pergrad.tracking.outliers import Outlier
-from lightning_pergrad.tracking.reading import Array, Reading
+from lightning_pergrad.tracking.state import RunState
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Interval:
     """Distributions, maxima and counts cover every step. Other values are the `latest` step's, as with `self.log`."""
 
     prefix: str
-    latest: Reading
+    latest: HostStats
     #: The finite norms of all steps, in order of size.
     norms: Array
     spoiled: int
@@ -30,10 +30,10 @@ class Interval:
     layers: Array
 
     @classmethod
-    def of(cls, memory: Memory, optimizer: int, prefix: str) -> "Interval":
-        steps = [(reading, outliers) for reading, outliers in memory.backlog if reading.optimizer == optimizer]
-        tracker, latest = memory.trackers[optimizer], steps[-1][0]
-        norms = np.concatenate([np.empty(0), *(reading.norms for reading, _ in steps if reading.coverage.measured)])
+    def of(cls, state: RunState, optimizer: int, prefix: str) -> "Interval":
+        steps = [(stats, outliers) for stats, outliers in state.backlog if stats.optimizer == optimizer]
+        tracker, latest = state.trackers[optimizer], steps[-1][0]
+        norms = np.concatenate([np.empty(0), *(stats.norms for stats, _ in steps if stats.coverage.measured)])
         finite = np.isfinite(norms)
         scale, lower, upper = (float(value.reshape(-1)[0]) for value in tracker.noise.estimate())
         alike = np.array([(r.layer_sq_norms, r.layer_variances) for r, _ in steps if r.layers == latest.layers])
@@ -43,7 +43,7 @@ class Interval:
         rows = np.vstack([means, margins(tracker.noise).numpy()[:, 1:]])
         rows = np.where(((tracker.usual > 0) | (means[0] > 0)) & np.isfinite(rows), rows, np.nan)
         flagged = [outlier for _, outliers in steps for outlier in outliers]
-        size, spoiled = max(len(reading.norms) for reading, _ in steps), int((~finite).sum())
+        size, spoiled = max(len(stats.norms) for stats, _ in steps), int((~finite).sum())
         return cls(prefix, latest, np.sort(norms[finite]), spoiled, flagged, (scale, lower, upper), size, rows)
 
     def quantiles(self) -> list[float]:

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from lightning_pergrad.reasons import Reason
+from lightning_pergrad.tracking.host_stats import Coverage
 from lightning_pergrad.tracking.outliers import Outlier
-from lightning_pergrad.tracking.reading import Coverage
 
 
 def coverage_line(coverage: Coverage, optimizer: int | None, identified: bool) -> str:
@@ -19,13 +20,15 @@ def coverage_line(coverage: Coverage, optimizer: int | None, identified: bool) -
         operations = ", ".join(sorted(set(coverage.slow.values())))
         parts.append(f"Exact, but on the slow path ({operations}): {_some(coverage.slow)}.")
     if coverage.coupled:
-        parts.append(f"Examples are coupled, so the variance is approximate: {'; '.join(coverage.coupled)}.")
+        parts.append(
+            f"Examples are coupled, so the variance is approximate: {'; '.join(sorted(map(str, coverage.coupled)))}."
+        )
     if not identified:
         parts.append("Samples are unknown, so outliers go by step and position; sample_id= names them.")
     return " ".join(parts)
 
 
-def not_measured(uncovered: Mapping[str, str]) -> str:
+def not_measured(uncovered: Mapping[str, Reason]) -> str:
     """Parameters by reason."""
     names = defaultdict(list)
     for name, reason in uncovered.items():

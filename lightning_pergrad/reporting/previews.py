@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from lightning_pergrad.ownership.batch import map_batch, tensors_in
+from lightning_pergrad.batch.structure import map_batch, tensors_in
 
 _SIDE, _CHARACTERS, _VALUES = 64, 400, 24
 

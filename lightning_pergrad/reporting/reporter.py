@@ -1,16 +1,16 @@
-"""Writing out a run's memory, on rank 0."""
+"""Writing out a run's state, on rank 0."""
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_pergrad.reporting import events
 from lightning_pergrad.reporting.files import Folder
 from lightning_pergrad.reporting.interval import Interval
-from lightning_pergrad.tracking.memory import Memory
+from lightning_pergrad.tracking.host_stats import HostStats
 from lightning_pergrad.tracking.outliers import Outlier
-from lightning_pergrad.tracking.reading import Reading
+from lightning_pergrad.tracking.state import RunState
 
 #: The number of samples in the table while training runs, once it has ended, and in the dashboard.
 _RUNNING, _FINAL, _SHOWN = 10_000, 1_000_000, 1000
@@ -40,18 +40,32 @@ class Reporter:
 
     def __init__(self, outputs: Outputs) -> None:
         self.outputs = outputs
+        if outputs.folder is not None:
+            outputs.folder.start_history()
+        self._failures = self._events_skipped = 0
         self._laid_out = False
         self._next_rewrite = 0.0
-        self._latest: dict[int, Reading] = {}
+        self._latest: dict[int, HostStats] = {}
 
     def write_events(self, intervals: Sequence[Interval], outliers: list[Outlier]) -> None:
         """`outliers` are those worth showing, most extreme first."""
-        outputs = self.outputs
-        for interval in intervals:
-            outputs.log(interval.scalars, interval.latest.step)
-        if outputs.writer is None:
+        self._events_skipped += 1
+        if self._events_skipped < 2**self._failures:  # Each new try opens another event file.
             return
-        writer = outputs.writer()
+        self._events_skipped, writer = 0, None if self.outputs.writer is None else self.outputs.writer()
+        try:
+            for interval in intervals:
+                self.outputs.log(interval.scalars, interval.latest.step)
+            if writer is not None:
+                self._write_summaries(writer, intervals, outliers)
+                writer.flush()
+        except Exception:
+            self._failures += 1
+            events.revive(writer)
+            raise
+
+    def _write_summaries(self, writer: Any, intervals: Sequence[Interval], outliers: list[Outlier]) -> None:
+        outputs = self.outputs
         if not self._laid_out:
             self._laid_out = True
             events.write_layout(writer, map(outputs.prefix, range(outputs.optimizers)))
@@ -66,26 +80,27 @@ class Reporter:
             flagged = [outlier for interval in intervals for outlier in interval.outliers]
             self.outputs.folder.append(intervals, carried + flagged, first_step)
 
-    def archive(self, memory: Memory, step: int) -> None:
+    def archive(self, state: RunState, step: int) -> None:
         """Keep the sample table as it stands under a name of its own."""
-        if self.outputs.folder is not None and (ranking := memory.samples.rank(_FINAL)).ids:
+        if self.outputs.folder is not None and (ranking := state.samples.rank(_FINAL)).ids:
             self.outputs.folder.write_samples(ranking, f"samples-before-step-{step}.csv")
 
-    def rewrite(self, memory: Memory, final: bool) -> None:
+    def rewrite(self, state: RunState, final: bool) -> None:
         """Replace the sample table and the details, if they are due."""
         folder, started = self.outputs.folder, time.monotonic()
         if folder is None or not self._latest or not (final or started >= self._next_rewrite):
             return
         try:
-            ranking = memory.samples.rank(_FINAL if final else _RUNNING)
+            ranking = state.samples.rank(_FINAL if final else _RUNNING)
             if ranking.ids:
                 folder.write_samples(ranking)
             if self.outputs.writer is not None:
                 columns = {name: list(column) for name, column in folder.columns(ranking.top(_SHOWN)).items()}
                 status = [
-                    {"optimizer": index, "no_variance": reading.no_variance, **asdict(reading.coverage)}
-                    for index, reading in self._latest.items()
+                    {"optimizer": index, "no_variance": stats.no_variance and str(stats.no_variance)}
+                    | stats.coverage.stored()
+                    for index, stats in self._latest.items()
                 ]
-                folder.write_details({"status": status, "suspects": columns, **memory.dossiers.stored()})
+                folder.write_details({"status": status, "suspects": columns, **state.details.stored()})
         finally:
             self._next_rewrite = started + max(_PAUSE, _REST * (time.monotonic() - started))

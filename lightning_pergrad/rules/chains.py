@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from lightning_pergrad.factors import Dense, Factor, Placed, Scaled, Scattered, permute
+from lightning_pergrad.factors import Dense, Factor, Placed, Scaled, Scattered, Summed, permute
+from lightning_pergrad.factors.base import wide_dtype
 from lightning_pergrad.rules.embedding import without_padding
 from lightning_pergrad.rules.use import saved_value
 
@@ -49,18 +50,22 @@ def chain(names: str) -> Callable[[Chain], Chain]:
     return register
 
 
-@chain("""
-    ViewBackward0 UnsafeViewBackward0 ReshapeAliasBackward0 UnsqueezeBackward0 SqueezeBackward0 SqueezeBackward1
-    SqueezeBackward2 AliasBackward0 CloneBackward0 ExpandBackward0 RepeatBackward0 AddBackward1 SubBackward1
-""")
+#: These leave a flat gradient as it is, and the first few also its shape. A plan routes factors past them.
+SAME_SHAPE = frozenset({"ToCopyBackward0", "AliasBackward0", "CloneBackward0", "AddBackward1", "SubBackward1"})
+RESHAPES = frozenset(
+    {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "UnsqueezeBackward0"}
+    | {"SqueezeBackward0", "SqueezeBackward1", "SqueezeBackward2"}
+)
+
+
+@chain(" ".join(SAME_SHAPE | RESHAPES | {"ExpandBackward0", "RepeatBackward0"}))
 def _unchanged(link: Link, factor: Factor) -> Factor | None:
     return None if link.broadcasts else factor
 
 
-@chain("ToCopyBackward0")
-def _cast(link: Link, factor: Factor) -> Factor | None:
-    target, output = link.node.next_functions[0]
-    return factor if target._input_metadata[output].device == factor.device else None
+@chain("torch::autograd::CopyBackwards")
+def _copied(link: Link, factor: Factor) -> Factor | None:
+    return _unchanged(link, factor) if link.index else None
 
 
 @chain("AddBackward0 SubBackward0")
@@ -80,7 +85,8 @@ def _scaled(link: Link, factor: Factor) -> Factor | None:
     if isinstance(scale, torch.Tensor):
         if scale.numel() > 1:
             return None
-        scale = scale.reshape(()).to(torch.promote_types(scale.dtype, torch.float32), copy=True)
+        # A Python number is saved as a tensor that only arithmetic takes for one.
+        scale = (torch.ones((), dtype=wide_dtype(scale), device=factor.device) * scale).reshape(())
     return Scaled(factor, 1 / scale if divides else scale)
 
 
@@ -130,8 +136,8 @@ def _split(link: Link, factor: Factor) -> Factor:
 @chain("EmbeddingBackward0")
 def _looked_up(link: Link, factor: Factor) -> Factor | None:
     """Every example reads the same rows, as of a table of positions."""
-    if link.saved("scale_grad_by_freq") or not isinstance(factor, Dense):
+    if link.saved("scale_grad_by_freq") or not isinstance(factor, Dense | Summed):
         return None
     rows = link.saved("indices").reshape(1, -1).expand(factor.size, -1)
-    values = factor.rows.unflatten(1, (-1, link.shape[1]))
+    values = factor.dense(slice(None)).unflatten(1, (-1, link.shape[1]))
     return Scattered(rows, without_padding(rows, values, link.saved("padding_idx")), link.shape[0])

@@ -1,13 +1,12 @@
 """Scales, biases and other parameters that are broadcast over the batch."""
 
-import dataclasses
 import math
 
 import torch
 
 from lightning_pergrad.factors import Factor, Scaled
 from lightning_pergrad.ownership.layout import reshape
-from lightning_pergrad.rules.use import Decline, Use, register_rule
+from lightning_pergrad.rules.use import Decline, Needs, Use, register_rule
 
 
 @register_rule("ExpandBackward0")
@@ -16,6 +15,7 @@ def expand(use: Use) -> Factor:
 
 
 @register_rule("AddBackward0", "SubBackward0")
+@Needs({0: (), 1: ()}, settings=("alpha",), broadcasts=True)
 def add(use: Use) -> Factor:
     sign = -1 if use.node.name() == "SubBackward0" else 1
     factor, scale = use.summed(use.grad_output), sign * use.saved("alpha") if use.index else 1
@@ -23,8 +23,12 @@ def add(use: Use) -> Factor:
 
 
 @register_rule("MulBackward0")
+@Needs({0: ("other",), 1: ("self",)}, broadcasts=True)
 def mul(use: Use) -> Factor:
-    return use.summed(use.grad_output * use.saved("self" if use.index else "other"))
+    other = use.saved("self" if use.index else "other")
+    if not isinstance(other, torch.Tensor) or other.ndim == 0:  # A number, which may be on the host.
+        return use.summed(use.grad_output * other)
+    return use.summed(use.grad_output, times=[other])
 
 
 @register_rule("DivBackward0")
@@ -63,4 +67,4 @@ def repeat(use: Use) -> Factor:
         raise Decline("its output is empty")
     grads, owners = use.grad_output.reshape(split), reshape(use.owners, use.grad_output.shape, split)
     unsplit = [n for size in sizes for n in (1, size)]
-    return dataclasses.replace(use, grad_output=grads, owners=owners).summed(grads, unsplit)
+    return use.with_output(grads, owners).summed(grads, unsplit)

@@ -2,13 +2,14 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_pergrad.factors import Factor, Scattered, widen
 from lightning_pergrad.ownership.owners import Owners
-from lightning_pergrad.rules.rows import row_owners, sort_rows
-from lightning_pergrad.rules.use import Decline, Use, register_rule
+from lightning_pergrad.rules.rows import row_owners
+from lightning_pergrad.rules.use import Decline, Use, padded_apart, register_rule
 
 _BAG_MEAN, _BAG_MAX = 1, 2
 
@@ -35,16 +36,16 @@ def embedding_bag(use: Use) -> Factor:
     owners = row_owners(use.owners, (0,))
     if use.index != 0 or owners is None or use.saved("mode") == _BAG_MAX or use.saved("scale_grad_by_freq"):
         raise Decline("only sums and means of whole rows have a rule")
-    rows, offsets, count = use.saved("indices"), use.saved("offsets"), len(use.grad_output)
+    rows, offsets, count, height = use.saved("indices"), use.saved("offsets"), len(use.grad_output), use.shape[0]
     bags = torch.searchsorted(offsets[:count], torch.arange(len(rows), device=rows.device), right=True) - 1
     weights = (rows != use.saved("padding_idx")).to(widen(use.grad_output).dtype)
     if use.saved("mode") == _BAG_MEAN:
         weights = weights / weights.new_zeros(count).index_add_(0, bags, weights).clamp(min=1)[bags]
     if (given := use.saved("per_sample_weights")) is not None:
         weights = weights * given
-    members = owners.ids.repeat(count // owners.ids.size)[bags.numpy(force=True)]
-    order = sort_rows(Owners(members), (len(rows),), use.size)
-    return Scattered(order.arrange(rows, 1), order.arrange(use.grad_output[bags] * weights[:, None], 1), use.shape[0])
+    members = np.broadcast_to(owners.expanded([count]), count)[bags.numpy(force=True)]
+    by_member = use.with_output(use.grad_output[bags] * weights[:, None], Owners(members[:, None]))
+    return padded_apart(by_member, lambda use: Scattered(use.by_example(rows), use.by_example(use.grad_output), height))
 
 
 def _lookup(use: Use, index: Tensor) -> Factor:

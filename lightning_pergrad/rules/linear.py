@@ -3,10 +3,10 @@
 import numpy as np
 from torch import Tensor
 
-from lightning_pergrad.factors import Factor, Outer, Scaled
-from lightning_pergrad.ownership.owners import NOBODY, Ids, Owners, memoized
-from lightning_pergrad.rules.rows import Ragged, Striped, row_owners, sort_rows
-from lightning_pergrad.rules.use import Decline, Use, register_rule
+from lightning_pergrad.factors import Factor, Folded, Outer, Scaled
+from lightning_pergrad.ownership.owners import NOBODY, Ids, Owners
+from lightning_pergrad.rules.rows import row_owners, sort_rows
+from lightning_pergrad.rules.use import Decline, Needs, Use, padded_apart, register_rule
 
 
 def _scaled(factor: Factor, scale: float) -> Factor:
@@ -21,11 +21,13 @@ def _product(use: Use, of_right: bool, other: Tensor) -> Outer:
 
 
 @register_rule("MmBackward0")
+@Needs({1: ("self",)})
 def mm(use: Use) -> Factor:
     return _product(use, use.index == 1, use.saved("self" if use.index == 1 else "mat2"))
 
 
 @register_rule("AddmmBackward0")
+@Needs({0: (), 2: ("mat1",)}, settings=("alpha", "beta"))
 def addmm(use: Use) -> Factor:
     if use.index == 0:
         return _scaled(use.summed(use.grad_output), use.saved("beta"))
@@ -57,19 +59,18 @@ def _stacked_product(use: Use, of_right: bool, other: Tensor) -> Factor:
     if owners.ids.shape[0] == 1:
         rows = sort_rows(Owners(owners.ids[0]), (count,), use.size)
         return Outer(*(rows.arrange(side.transpose(0, 1), 1).transpose(1, 2) for side in (left, right)))
-    rows = _rows_by_matrix(owners, groups, count, use.size)
-    return Outer(*(rows.arrange(side, 2).unflatten(0, (use.size, groups)) for side in (left, right)))
+    ids = np.broadcast_to(owners.expanded((groups, count)), (groups, count)).ravel()
+    return _by_matrix(use, ids, np.arange(groups).repeat(count), groups, left.flatten(0, 1), right.flatten(0, 1))
 
 
-@memoized
-def _rows_by_matrix(owners: Owners, groups: int, count: int, size: int) -> Ragged | Striped:
-    ids = np.broadcast_to(owners.ids, (groups, count))
-    return _pairs(ids.ravel(), np.arange(groups).repeat(count), groups, size)
-
-
-def _pairs(examples: Ids, matrices: Ids, groups: int, size: int) -> Ragged:
-    """Sort rows by example, and within it by the matrix that they meet."""
-    return Ragged(np.where((examples >= 0) & (matrices < groups), examples * groups + matrices, NOBODY), size * groups)
+def _by_matrix(use: Use, examples: Ids, matrices: Ids, groups: int, left: Tensor, right: Tensor) -> Factor:
+    """Rows that each meet one of `groups` matrices. Every pair of an example and a matrix counts as an example."""
+    pairs = np.where((examples >= 0) & (matrices < groups), examples * groups + matrices, NOBODY)
+    by_pair = use.with_output(right, Owners(pairs[:, None]), use.size * groups)
+    factor = padded_apart(by_pair, lambda use: Outer(use.by_example(left), use.by_example(right)))
+    if isinstance(factor, Outer):
+        return Outer(*(side.unflatten(0, (use.size, groups)) for side in factor.tensors()))
+    return Folded(factor, groups)
 
 
 @register_rule("BmmBackward0")
@@ -94,6 +95,5 @@ def grouped_mm(use: Use) -> Factor:
         raise Decline("one row of its output belongs to several examples")
     groups, count = use.shape[0], len(use.grad_output)
     matrices = np.searchsorted(use.saved("offs").numpy(force=True), np.arange(count), side="right")
-    rows = _pairs(np.broadcast_to(owners.ids, count), matrices, groups, use.size)
-    sides = use.saved("self"), use.grad_output
-    return Outer(*(rows.arrange(side, 1).unflatten(0, (use.size, groups)) for side in sides))
+    examples = np.broadcast_to(owners.expanded([count]), count)
+    return _by_matrix(use, examples, matrices, groups, use.saved("self"), use.grad_output)

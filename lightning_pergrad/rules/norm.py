@@ -1,12 +1,12 @@
 """The scale and shift of the norm layers: the shift takes `g`, and the scale `g` times the normalised input."""
 
-import torch
 from torch import Tensor
 
 from lightning_pergrad.factors import Factor, widen
-from lightning_pergrad.rules.use import Decline, Use, register_rule
+from lightning_pergrad.rules.use import Decline, Needs, Use, register_rule
 
 _SCALE, _SHIFT = 1, 2
+_WITH_STATISTICS = ("input", "result1", "result2")
 
 
 def _check(use: Use) -> None:
@@ -14,38 +14,32 @@ def _check(use: Use) -> None:
         raise Decline("the parameter is the input of the normalisation")
 
 
-def _normalised_times(grads: Tensor, inputs: Tensor, mean: Tensor, rstd: Tensor) -> Tensor:
-    return torch.sub(inputs, widen(mean)).mul_(rstd).mul_(grads)
-
-
 @register_rule("NativeLayerNormBackward0")
+@Needs({_SCALE: _WITH_STATISTICS, _SHIFT: ()}, broadcasts=True)
 def layer_norm(use: Use) -> Factor:
     _check(use)
     if use.index == _SHIFT:
         return use.summed(use.grad_output)
-    return use.summed(_normalised_times(use.grad_output, *map(use.saved, ("input", "result1", "result2"))))
+    return use.summed(use.grad_output, times=[use.saved("input"), use.saved("result2"), use.saved("result1")])
 
 
 @register_rule("FusedRmsNormBackward0")
+@Needs({_SCALE: ("input", "result1")}, broadcasts=True)
 def rms_norm(use: Use) -> Factor:
     _check(use)
-    return use.summed((use.saved("input") * use.saved("result1")).mul_(use.grad_output))
+    return use.summed(use.grad_output, times=[use.saved("input"), use.saved("result1")])
 
 
 def _per_channel(use: Use, mean: Tensor | None = None, rstd: Tensor | None = None) -> Factor:
-    """Statistics are constant over space, so sum over it first: `Σ g·x̂ = (Σ g·x − μ Σ g) / σ`."""
-    grads, shape = widen(use.grad_output), [*use.shape, *[1] * (use.grad_output.ndim - 2)]
-    if mean is None or rstd is None:
-        return use.summed(grads, shape)
-    inputs, space = use.saved("input"), tuple(range(2, grads.ndim))
-    mean, rstd = (value.reshape(*value.shape, *[1] * len(space)) for value in (mean, rstd))
-    if not space or any(use.owners.ids.shape[dim] > 1 for dim in space):
-        return use.summed(_normalised_times(grads, inputs, mean, rstd), shape)
-    centred = (grads * inputs).sum(space, keepdim=True) - mean * grads.sum(space, keepdim=True)
-    return use.summed(centred * rstd, shape)
+    """The statistics are `[C]`, or `[B, C]`."""
+    space = [1] * (use.grad_output.ndim - 2)
+    statistics = [] if mean is None or rstd is None else [value.view(*value.shape, *space) for value in (rstd, mean)]
+    times = [use.saved("input"), *statistics] if statistics else []
+    return use.summed(use.grad_output, [*use.shape, *space], times=times)
 
 
 @register_rule("NativeGroupNormBackward0")
+@Needs({_SCALE: _WITH_STATISTICS, _SHIFT: ()}, settings=("group",))
 def group_norm(use: Use) -> Factor:
     _check(use)
     if use.index == _SHIFT:
@@ -61,6 +55,11 @@ def group_norm(use: Use) -> Factor:
     "NativeBatchNormLegitBackward1",
     "CudnnBatchNormBackward0",
     "MiopenBatchNormBackward0",
+)
+@Needs(
+    {_SCALE: ("input",), _SHIFT: ()},
+    shared=("result1", "result2", "running_mean", "running_var"),
+    settings=("training", "eps", "epsilon"),
 )
 def batch_norm(use: Use) -> Factor:
     _check(use)

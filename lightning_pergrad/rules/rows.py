@@ -1,12 +1,16 @@
 """Sorting the rows of a tensor by the example that owns them."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lightning_pergrad.ownership.owners import Ids, Owners, memoized
+from lightning_pergrad.factors.devices import on_device
+from lightning_pergrad.ownership.owners import NOBODY, Ids, Owners, memoized
+
+#: Padding is left alone while it adds fewer elements than this.
+_SPARE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -46,19 +50,35 @@ class Ragged:
         return picked.masked_fill_(padding.view(*padding.shape, *[1] * len(features)), 0)
 
 
-def on_device(array: Ids, device: torch.device) -> Tensor:
-    """A host array as a tensor, without waiting for the device."""
-    return torch.from_numpy(np.array(array)).to(device, non_blocking=True)
-
-
 @memoized
 def sort_rows(owners: Owners, shape: tuple[int, ...], size: int) -> Striped | Ragged:
     """How to arrange rows of `shape` by example. `owners` has one dimension for each of the rows'."""
-    ids = np.broadcast_to(owners.ids, shape).ravel()
-    inner = int(np.argmax(ids != ids[0])) if ids.size else 0
-    if inner and ids.size % (size * inner) == 0 and (ids.reshape(-1, size, inner) == np.arange(size)[:, None]).all():
-        return Striped(ids.size // (size * inner), size, inner)
+    count = math.prod(shape)
+    if len(owners.dims) == 1 and np.array_equal(owners.ids.ravel(), np.arange(size)):
+        outer = math.prod(shape[: owners.dims[0]])
+        return Striped(outer, size, count // (outer * size))
+    ids = np.broadcast_to(owners.expanded(shape), shape).ravel()
+    inner = int(np.argmax(ids != ids[0])) if count else 0
+    if inner and count % (size * inner) == 0 and (ids.reshape(-1, size, inner) == np.arange(size)[:, None]).all():
+        return Striped(count // (size * inner), size, inner)
     return Ragged(ids, size)
+
+
+@memoized
+def partition(owners: Owners, numel: int, size: int) -> tuple[list[Ids], list[Owners]] | None:
+    """Sets of examples with like numbers of rows, if padding all to the longest would more than double `numel`.
+
+    Returns each set's examples, and the owners with those examples numbered from zero and the others left out.
+    """
+    ids = owners.ids
+    counts = np.bincount(ids[ids >= 0], minlength=size)
+    padded, owned = size * int(counts.max()), int(counts.sum())
+    if padded <= 2 * owned or (padded - owned) * numel // ids.size < _SPARE:
+        return None
+    levels = np.log2(counts.max() / np.maximum(counts, 1)).astype(int).clip(max=int(math.log2(padded / owned)))
+    members = [np.flatnonzero((levels == level) & (counts > 0)) for level in np.unique(levels[counts > 0])]
+    renumbered = (np.where(np.isin(ids, own), np.searchsorted(own, ids), NOBODY) for own in members)
+    return members, list(map(Owners, renumbered))
 
 
 @memoized

@@ -1,15 +1,14 @@
 """The examples that may turn out to be outliers, kept on the device until the host has seen the norms."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_pergrad.ownership.batch import map_batch
-from lightning_pergrad.tracking.reading import Array
+from lightning_pergrad.batch.structure import map_batch
 
 #: Each micro-batch offers this many examples, and this many of those outlast a sifting.
 OFFERED, _SIFTED = 8, 32
@@ -55,18 +54,15 @@ class Candidate:
     """One example, on the host."""
 
     serial: int
+    #: Its place among this rank's examples.
     position: int
-    #: Its squared norm in each layer, up to a common factor.
-    layers: Array
-    #: The layers, in the order in which the backward pass finished with them.
-    order: Sequence[int]
     #: The batch with this one example in place of all, if that could be kept.
     example: Any
 
 
 @dataclass
 class _Block:
-    """Along their first dimension: a key, a priority, norms by layer, and then the batch's tensors."""
+    """Along their first dimension: a key, a priority, and then the batch's tensors."""
 
     columns: list[Tensor]
 
@@ -85,24 +81,16 @@ class Candidates:
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
         self._requested: list[_Block] = []
-        #: By the key of a micro-batch's first example: its outline, its size and its layers' order.
-        self._sources: dict[int, tuple[Any, int, Sequence[int]]] = {}
+        #: For each excerpt: its step's serial, the place of its micro-batch in that, its outline and its size.
+        self._sources: list[tuple[int, int, Any, int]] = []
         self._fresh = 0
 
-    def add(
-        self,
-        serial: int,
-        start: int,
-        excerpt: Excerpt,
-        layers: Tensor,
-        priorities: Tensor | None,
-        order: Sequence[int],
-    ) -> None:
+    def add(self, serial: int, start: int, excerpt: Excerpt, priorities: Tensor | None) -> None:
         """Offer examples of the micro-batch that begins at `start`. Those without `priorities` were asked for."""
-        key, positions = serial * _POSITIONS + start, excerpt.positions
-        self._sources[key] = excerpt.outline, excerpt.size, order
+        key, positions = len(self._sources) * _POSITIONS, excerpt.positions
+        self._sources.append((serial, start, excerpt.outline, excerpt.size))
         ranks = positions if priorities is None else priorities.index_select(0, positions)
-        block = _Block([positions + key, ranks, layers.index_select(1, positions).T, *excerpt.tensors])
+        block = _Block([positions + key, ranks, *excerpt.tensors])
         if priorities is None:
             if block.nbytes + _nbytes(self._requested) <= _MAX_BYTES:
                 self._requested.append(block)
@@ -113,7 +101,7 @@ class Candidates:
             self._sift()
 
     def _sift(self) -> None:
-        """Keep the most extreme of each shape. Over the limit, the oldest shapes keep only their norms."""
+        """Keep the most extreme of each shape. Over the limit, the oldest shapes keep only their keys."""
         alike: dict[Hashable, list[_Block]] = defaultdict(list)
         for block in self._blocks:
             alike[block.form].append(block)
@@ -125,25 +113,18 @@ class Candidates:
             self._blocks.append(_Block([column.index_select(0, best) for column in columns]))
         for block in self._blocks:
             if _nbytes(self._blocks) > _MAX_BYTES:
-                del block.columns[3:]
+                del block.columns[2:]
 
     def drain(self, keys: set[tuple[int, int]]) -> Iterator[Candidate]:
         """Empty the buffer, and yield those of its examples whose serial and position are among `keys`."""
         blocks, sources = self._blocks + self._requested, self._sources
-        self._blocks, self._requested, self._sources, self._fresh = [], [], {}, 0
+        self._blocks, self._requested, self._sources, self._fresh = [], [], [], 0
         for block in blocks if keys else ():
             for row, key in enumerate(block.columns[0].tolist()):
-                if (place := divmod(key, _POSITIONS)) in keys:
-                    first = max(start for start in sources if start <= key)
-                    outline, size, order = sources[first]
-                    layers, *tensors = (column[row].cpu() for column in block.columns[2:])
-                    yield Candidate(
-                        place[0],
-                        place[1],
-                        layers.double().numpy(),
-                        order,
-                        _example(outline, tensors, key - first, size),
-                    )
+                (serial, start, outline, size), position = sources[key // _POSITIONS], key % _POSITIONS
+                if (serial, start + position) in keys:
+                    tensors = [column[row].cpu() for column in block.columns[2:]]
+                    yield Candidate(serial, start + position, _example(outline, tensors, position, size))
 
 
 def _nbytes(blocks: list[_Block]) -> int:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_pergrad.tracking.host_stats import Array, HostStats
 from lightning_pergrad.tracking.noise_scale import NoiseScale
 from lightning_pergrad.tracking.outliers import Detector, Outlier
-from lightning_pergrad.tracking.reading import Array, Reading
 
 #: The number of examples over which the usual error and the usual norms of layers are averaged.
 _MEMORY = 2048
@@ -22,7 +22,7 @@ class Tracker:
         self.detector = Detector()
         #: Output 0 is the whole model's.
         self._noise = NoiseScale(1 + len(layers))
-        self._unmerged: list[Reading] = []
+        self._unmerged: list[HostStats] = []
         #: Each layer's usual mean squared norm. It is zero for one that was never measured.
         self.usual: Array = np.zeros(len(layers))
         self._usual_error, self._usual_gain, self._examples = 0.0, 0.0, 0
@@ -36,16 +36,16 @@ class Tracker:
             self._noise.update(torch.from_numpy(variances), torch.from_numpy(signals))
         return self._noise
 
-    def add(self, reading: Reading) -> list[Outlier]:
+    def add(self, stats: HostStats) -> list[Outlier]:
         """Take in a step, and return its outliers."""
-        if reading.layers != self.layers:
-            self._relabel(reading.layers)
-        self._unmerged.append(reading)
-        outliers = self.detector.flag(reading)
-        errors, sq_norms = _errors(reading), np.where(np.isfinite(reading.layer_sq_norms), reading.layer_sq_norms, 0)
-        if np.isfinite(errors + reading.norms).all() and not (outliers and self._examples):
+        if stats.layers != self.layers:
+            self._relabel(stats.layers)
+        self._unmerged.append(stats)
+        outliers = self.detector.flag(stats)
+        errors, sq_norms = _errors(stats), np.where(np.isfinite(stats.layer_sq_norms), stats.layer_sq_norms, 0)
+        if np.isfinite(errors + stats.norms).all() and not (outliers and self._examples):
             self._examples = min(self._examples + len(errors), max(_MEMORY, 8 * len(errors)))
-            rate, gains = len(errors) / self._examples, _gains(reading)
+            rate, gains = len(errors) / self._examples, _gains(stats)
             self._usual_error += rate * (float(errors.mean()) - self._usual_error)
             if (known := np.isfinite(gains)).any():
                 self._usual_gain += rate * (float(gains[known].mean()) - self._usual_gain)
@@ -54,13 +54,13 @@ class Tracker:
             self.usual = np.where(self.usual > 0, self.usual, sq_norms)
         return outliers
 
-    def relative(self, reading: Reading) -> tuple[Array, Array]:
+    def relative(self, stats: HostStats) -> tuple[Array, Array]:
         """Each example's error as a multiple of what is usual at this stage of training, and the level of its input.
 
         Tokens have no level. In its place comes the gain, which is high where the targets' gradients all agree.
         """
-        levels = _gains(reading) / (self._usual_gain or np.nan) if np.isnan(reading.levels[0]) else reading.levels
-        return _errors(reading) / (self._usual_error or np.nan), levels
+        levels = _gains(stats) / (self._usual_gain or np.nan) if np.isnan(stats.levels[0]) else stats.levels
+        return _errors(stats) / (self._usual_error or np.nan), levels
 
     def _relabel(self, layers: tuple[str, ...]) -> None:
         """The model gained or lost layers. Those that stay keep their statistics."""
@@ -94,11 +94,11 @@ class Tracker:
         return tracker
 
 
-def _errors(reading: Reading) -> Array:
+def _errors(stats: HostStats) -> Array:
     """The best of what the graph told about how wrong the model is."""
-    return next((x for x in (reading.losses, reading.errors) if not np.isnan(x).all()), reading.norms)
+    return next((x for x in (stats.losses, stats.errors) if not np.isnan(x).all()), stats.norms)
 
 
-def _gains(reading: Reading) -> Array:
+def _gains(stats: HostStats) -> Array:
     """The norm of the whole gradient over that of the gradient at the output."""
-    return np.asarray(reading.norms / np.where(reading.errors > 0, reading.errors, np.nan))
+    return np.asarray(stats.norms / np.where(stats.errors > 0, stats.errors, np.nan))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from lightning_pergrad.tracking.reading import Array, Reading, SampleId
+from lightning_pergrad.tracking.host_stats import Array, HostStats, SampleId
 
 #: Healthy norms are too skewed for a rule on their median and spread, so the threshold is a multiple of their tail.
 _MULTIPLE, _TAIL = 3.0, 0.99
@@ -48,22 +48,22 @@ class Detector:
         self.targets: Array = np.empty(0)
         self.broken = False
 
-    def flag(self, reading: Reading) -> list[Outlier]:
+    def flag(self, stats: HostStats) -> list[Outlier]:
         """The step's outliers, most extreme first. The step then joins the history."""
-        if reading.overflow or not reading.coverage.measured:
+        if stats.overflow or not stats.coverage.measured:
             return []
-        norms, finite = reading.norms, np.isfinite(reading.norms)
-        limits = self._threshold() * self._allowance(reading.targets)
+        norms, finite = stats.norms, np.isfinite(stats.norms)
+        limits = self._threshold() * self._allowance(stats.targets)
         extreme = finite & (norms > limits)
-        positions = np.flatnonzero(extreme | self._culprits(reading, ~finite))
+        indices = np.flatnonzero(extreme | self._culprits(stats, ~finite))
         # An example without a gradient, such as one that is all padding, says nothing about the others.
         kept = finite & (norms > 0) & (~extreme | (extreme.mean() > _SHIFT))
         span = max(_HISTORY_EXAMPLES, _HISTORY_STEPS * len(norms))
         self.norms = np.concatenate([self.norms, norms[kept]])[-span:]
-        self.targets = np.concatenate([self.targets, reading.targets[kept & (reading.targets > 1)]])[-span:]
+        self.targets = np.concatenate([self.targets, stats.targets[kept & (stats.targets > 1)]])[-span:]
         flagged = [
-            Outlier(reading.step, reading.optimizer, i, reading.sample(i), float(norms[i]), float(limits[i]))
-            for i in positions.tolist()
+            Outlier(stats.step, stats.optimizer, at, stats.sample(at), float(norms[i]), float(limits[i]))
+            for i, at in zip(indices.tolist(), stats.positions[indices].tolist(), strict=True)
         ]
         return sorted(flagged, key=lambda outlier: -extremity(outlier.norm, outlier.threshold))
 
@@ -78,12 +78,12 @@ class Detector:
         shorter = np.sqrt(_quantile(self.targets, 0.1) / np.maximum(targets, 1))
         return np.asarray(np.fmax(1, np.fmax(longer, shorter)))
 
-    def _culprits(self, reading: Reading, spoiled: Array) -> Array:
+    def _culprits(self, stats: HostStats, spoiled: Array) -> Array:
         """One bad example can spoil the gradients of all, through batch statistics or through the weights."""
         was_broken, self.broken = self.broken, bool(spoiled.any())
         if not self.broken:
             return spoiled
-        if (inputs := spoiled & np.isinf(reading.levels)).any():
+        if (inputs := spoiled & np.isinf(stats.levels)).any():
             return np.asarray(inputs)
         return spoiled & ~(was_broken and spoiled.all())
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_pergrad.tracking.reading import Array, Reading, SampleId
+from lightning_pergrad.tracking.host_stats import Array, HostStats, SampleId
 
 #: A row has these sums over a sample's visits, in single precision.
 _VISITS, _FLAGS, _ERROR, _NORM, _LEVEL, _ROUGHNESS = range(6)
@@ -57,18 +57,18 @@ class SampleTable:
         """The number of rows, some of which may be unvisited."""
         return sum(map(len, self._pages.values())) + len(self._slots)
 
-    def add(self, reading: Reading, errors: Array, levels: Array, flagged: list[int]) -> None:
+    def add(self, stats: HostStats, errors: Array, levels: Array, flagged: list[int]) -> None:
         """Count a visit to each of a step's samples."""
-        if reading.ids is None or reading.overflow:
+        if stats.ids is None or stats.overflow:
             return
         rows = np.zeros((len(errors), _WIDTH), np.float32)
         rows[:, _VISITS], rows[flagged, _FLAGS] = 1, 1
-        sound = np.isfinite(reading.norms) & np.isfinite(errors)
+        sound = np.isfinite(stats.norms) & np.isfinite(errors)
         with np.errstate(over="ignore"):
             rows[:, _ERROR] = np.where(sound, np.minimum(errors, _SPOILED), _SPOILED)
-            rows[:, _NORM], rows[:, _LEVEL], rows[:, _ROUGHNESS] = reading.norms, levels, reading.roughness
+            rows[:, _NORM], rows[:, _LEVEL], rows[:, _ROUGHNESS] = stats.norms, levels, stats.roughness
         counted = sound | (rows[:, _FLAGS] > 0)
-        ids, rows = reading.ids[counted], rows[counted]
+        ids, rows = stats.ids[counted], rows[counted]
         direct = np.zeros(len(ids), bool) if ids.dtype == object else (ids >= 0) & (ids < _DIRECT)
         if direct.any():
             self._add_direct(ids[direct], rows[direct])

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from lightning_pergrad.cli.main import main
+from lightning_pergrad.monitor.run import Run
 from tests.training import scalars
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -113,3 +114,14 @@ def test_the_two_process_config_works_as_written():
     command = [sys.executable, "-m", "lightning_pergrad", "fit", "--config", CONFIGS / "digits_ddp.yaml"]
     subprocess.run(command, check=True, timeout=300)
     assert set(scalars("pergrad/batch_size", "lightning_logs/version_0").values()) == {64}
+
+
+def test_cost_times_a_users_model_with_and_without_the_callback_and_leaves_no_files(pergrad, monkeypatch):
+    measured = []
+    monkeypatch.setattr(Run, "commit", lambda self, step, logs: measured.append(step))
+    Path("own.py").write_text(OWN)
+    status, said = pergrad("cost", "--model=own.Model", "--data=own.Data", "--trainer.log_every_n_steps=2")
+    without, with_ours, ratio = (float(x) for x in re.findall(r"(\d+\.\d+) (?:ms|times)", said))
+    assert (status, ratio) == (0, pytest.approx(with_ours / without, rel=0.05))
+    assert measured == [0, 1, 4, 5, 10, 11, 12, 13]
+    assert not Path("lightning_logs").exists()

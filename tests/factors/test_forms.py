@@ -54,16 +54,16 @@ def test_sums_of_forms_include_their_cross_terms(size, positions, height, width,
 
 
 @given(*[st.integers(1, 3)] * 3, *[st.integers(1, 2)] * 3, st.integers(0, 2), st.tuples(sizes, sizes))
-def test_both_methods_for_a_convolution(size, kernel, stride, dilation, groups, frames, padding, space):
+def test_every_method_for_a_convolution(size, kernel, stride, dilation, groups, frames, padding, space):
     assume(min(space) + 2 * padding > dilation * (kernel - 1))
     torch.manual_seed(0)
     inputs, weight = randn(size, frames, 2 * groups, *space), randn(3 * groups, 2, kernel, kernel).requires_grad_()
     outputs = [F.conv2d(x, weight, None, stride, padding, dilation, groups) for x in inputs]
     grads = randn(size, *outputs[0].shape)
     want = torch.stack([torch.autograd.grad(out, weight, grad)[0] for out, grad in zip(outputs, grads, strict=True)])
-    factor = Conv(
-        inputs, grads, ConvGeometry(tuple(weight.shape), (stride,) * 2, (padding,) * 2, (dilation,) * 2, groups)
-    )
+    geometry = ConvGeometry(tuple(weight.shape), (stride,) * 2, (padding,) * 2, (dilation,) * 2, groups)
+    factor = Conv(inputs.flatten(0, 1), grads.flatten(0, 1), geometry, size)
+    assert_reduces_like(factor._patches(slice(None)), want)
     assert_reduces_like(factor, want)
     assert_close(factor.implicit_sq_norms(), want.flatten(1).square().sum(1))
     assert_close(factor.fuse(), want.sum(0).flatten())

@@ -1,62 +1,68 @@
 import os
 import subprocess
 import sys
-import time
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from lightning_pergrad.factors import race
+from lightning_pergrad.factors import ConvGeometry
+from tests.oracle import assert_close
 
-INTERPRETED = """
-import torch
-from lightning_pergrad.factors.triton_outer import reduce
-
-torch.manual_seed(0)
-for dtype, scale in [(torch.float32, 1), (torch.float16, 1000)]:
-    left, right = (torch.randn(3, 70, 45) * scale).to(dtype).mT, torch.randn(45, 3, 9).to(dtype).transpose(0, 1)
-    want = torch.einsum("btp,btd->bpd", left.double(), right.double()).flatten(1)
-    sq_norms, total = reduce(left, right)
-    torch.testing.assert_close(sq_norms.double(), want.square().sum(1), rtol=1e-5, atol=0)
-    torch.testing.assert_close(total.double(), want.sum(0), rtol=0, atol=1e-4 * scale)
-"""
+kernels = pytest.importorskip("lightning_pergrad.factors.triton_kernels")
 
 
-def test_the_kernel_in_the_interpreter():
-    pytest.importorskip("triton")
-    subprocess.run([sys.executable, "-c", INTERPRETED], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+def check_kernels(device, dtype):
+    """Each kernel, with sizes that fill no tile, against double precision."""
+
+    def randn(*shape):
+        return torch.randn(shape, device=device).to(dtype)
+
+    for positions, height, width in [(150, 45, 9), (70, 700, 900), (1, 20, 20)]:
+        left, right = 1000 * randn(3, height, positions).mT, randn(positions, 3, width).transpose(0, 1)
+        want = (left.double().mT @ right.double()).square().sum((1, 2))
+        assert_close(kernels.outer_sq_norms(left, right), want)
+
+    for stride, padding in [(1, 1), (2, 0)]:
+        inputs, weight = randn(2, 20, 9, 7), torch.zeros(5, 20, 3, 3, dtype=torch.float64, device=device)
+        outputs = F.conv2d(inputs.double(), weight.requires_grad_(), None, stride, padding)
+        grads = randn(*outputs.shape)
+        rows = [torch.autograd.grad(outputs[i], weight, grads[i].double(), retain_graph=True)[0] for i in range(2)]
+        sides = (side.contiguous(memory_format=torch.channels_last) for side in (inputs, grads))
+        geometry = ConvGeometry(weight.shape, (stride,) * 2, (padding,) * 2, (1, 1), 1)
+        assert_close(kernels.conv_sq_norms(*sides, geometry), torch.stack(rows).square().sum((1, 2, 3, 4)))
+
+    for dims, statistics in [((1, 2), (2, 30, 10, 1)), ((2, 3), (2, 30, 1, 1))]:
+        (grads, inputs), (rstd, mean) = randn(2, 2, 30, 10, 40), torch.rand(2, *statistics, device=device)
+        wide = grads.double()
+        terms = wide * inputs, wide * inputs * rstd, wide * (inputs - mean) * rstd
+        for count, want in enumerate(terms, 1):
+            assert_close(kernels.summed_products(grads, (inputs, rstd, mean)[:count], dims), want.sum(dims))
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_the_kernel_compiles_ahead_of_time(capability, dtype, monkeypatch, tmp_path):
-    triton = pytest.importorskip("triton")
+def test_the_kernels_in_the_interpreter():
+    code = "import torch; from tests.factors.test_triton import check_kernels; check_kernels('cpu', torch.float16)"
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "constants"),
+    [
+        ("formed_kernel", 2, {"SIDE": 3, "STRIDE": 2, "PAD": 1, "M": 128, "N": 64, "K": 64}),
+        ("gram_kernel", 2, {"M": 64, "K": 64}),
+        ("sums_kernel", 4, {"TERMS": 4, "BY_CHANNEL": True, "SPAN": 256, "M": 64, "K": 32}),
+    ],
+)
+def test_a_kernel_compiles_ahead_of_time(name, inputs, constants, monkeypatch, tmp_path):
+    import triton
     from triton.backends.compiler import GPUTarget
 
-    from lightning_pergrad.factors.triton_outer import RUN, TILE, kernel
-
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {"TILE": TILE, "RUN": RUN, "PRECISION": "ieee"}
+    kernel = getattr(kernels, name)
     signature = dict.fromkeys(kernel.arg_names, "i32") | dict.fromkeys(constants, "constexpr")
-    signature |= {"left": f"*{dtype}", "right": f"*{dtype}", "total": "*fp32", "sq_norms": "*fp32"}
-    built = triton.compile(triton.compiler.ASTSource(kernel, signature, constants), GPUTarget("cuda", capability, 32))
-    assert f"sm_{capability}" in built.asm["ptx"]
+    signature |= dict.fromkeys(kernel.arg_names[:inputs], "*bf16") | {"out": "*fp32"}
+    built = triton.compile(triton.compiler.ASTSource(kernel, signature, constants), GPUTarget("cuda", 80, 32))
     assert built.asm["cubin"]
-    assert ("mma" in built.asm["ptx"]) == (dtype == "bf16")
-
-
-@pytest.mark.parametrize(("value", "seconds", "wins"), [(1, 1, True), (1, 9, False), (2, 1, False), (None, 1, False)])
-def test_the_faster_correct_method_is_kept(value, seconds, wins, monkeypatch):
-    clock, calls = [0], []
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-
-    def method(name, value, seconds):
-        calls.append(name)
-        clock[0] += seconds
-        return (torch.ones(2) * value,)
-
-    methods = object(), lambda: method("torch", 1, 5), lambda: method("kernel", value, seconds), 1e-4
-    assert race.faster(*methods)[0].tolist() == [1, 1]
-    calls.clear()
-    assert race.faster(*methods)[0].tolist() == [1, 1]
-    assert calls == ["kernel" if wins else "torch"]
+    assert ("mma" in built.asm["ptx"]) == (name != "sums_kernel")

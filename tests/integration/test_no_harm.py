@@ -83,7 +83,7 @@ def fail_with(error):
 FAULTS = {
     "tracing": (tracer, "infer", ZeroDivisionError("ours")),
     "out of memory": (Outer, "sq_norms", torch.OutOfMemoryError("ours")),
-    "reading .grad": (window, "squared_norm", MemoryError("ours")),
+    "reading .grad": (window, "write_sq_norms", MemoryError("ours")),
     "assembly": (assembly, "tabulate", KeyError("ours")),
     "tracking": (Detector, "flag", IndexError("ours")),
     "full disk": (formats, "atomically", OSError(28, "No space left on device: ours")),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import sys
 import traceback
 import warnings
@@ -23,7 +24,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader
 
 from lightning_pergrad import Monitor, PerGradCallback
-from lightning_pergrad.engine.parameters import plain_name
+from lightning_pergrad.execute.parameters import plain_name
 from lightning_pergrad.monitor import assembly, batches
 from lightning_pergrad.reporting import formats
 from tests import oracle
@@ -202,17 +203,14 @@ def a_communication_hook_leaves_norms_and_no_variance():
 
 @scenario
 def collectives_are_few_and_small():
-    def count(net):
-        with (
-            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as tensors,
-            mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as objects,
-        ):
-            train(Task(net), loader(96), log_every_n_steps=100, accumulate_grad_batches=2)
-        return tensors.call_count, objects.call_count, max(call.args[1].numel() for call in tensors.call_args_list)
+    def count(net, size):
+        with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as calls:
+            train(Task(net), loader(size), log_every_n_steps=100, accumulate_grad_batches=2)
+        return calls.call_count, len(pickle.dumps(calls.call_args_list[-2].args[1]))
 
     wide = nn.Sequential(nn.Linear(6, 200), *(nn.Linear(200, 200) for _ in range(8)), nn.Linear(200, 3))
-    assert count(network())[:2] == (3, 4)
-    assert count(wide) == (3, 4, 9 * 16 + 4 * 10)
+    assert count(network(), 192)[0] - count(network(), 96)[0] == 3
+    assert count(wide, 96)[1] < 3000
 
 
 @scenario
@@ -221,10 +219,11 @@ def a_rank_that_fails_hangs_nobody():
         task = Task()
         with mock.patch.object(owner, name, side_effect=MemoryError if RANK else getattr(owner, name)):
             steps = train(task, loader(48), PerGradCallback())
-        assert len(steps) == 3
+        seen = everyones(dict(task.batches))[0]
+        assert RANK or len(steps) == 3
         for step, measurement in steps.items():
             assert measurement.variance is None
-            oracle.assert_close(measurement.norms[:8], task.expected(step, everyones(task.batches[step])[0])[0])
+            oracle.assert_close(measurement.norms[:8], task.expected(step, seen[step])[0])
 
 
 @scenario

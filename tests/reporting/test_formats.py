@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_pergrad.reporting import formats, layers
-from lightning_pergrad.reporting.files import Folder
+from lightning_pergrad.reporting.files import Folder, pack_batch
 from lightning_pergrad.reporting.previews import Preview
 
 
@@ -58,4 +58,6 @@ def test_a_preview_is_small_and_tells_the_range_of_its_values():
 def test_a_saved_batch_of_format_1_opens_and_is_what_would_be_written_today():
     stored = torch.load(Path(__file__).parents[1] / "fixtures/v1/pergrad/batches/001-step-30.pt", weights_only=True)
     batch = [torch.arange(8.0).view(4, 2), torch.arange(4)]
-    torch.testing.assert_close(stored, torch.load(Folder(Path()).save_batch(1, 30, batch, [3], [3]), weights_only=True))
+    torch.testing.assert_close(
+        stored, torch.load(Folder(Path()).save_batch(1, 30, pack_batch(30, batch, [3], [3])), weights_only=True)
+    )

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from lightning_pergrad.tracking.outliers import Detector
-from tests.tracking.readings import reading
+from tests.tracking.steps import host_stats
 
 
 def flagged(detector, norms, **known):
-    return [outlier.position for outlier in detector.flag(reading(norms, **known))]
+    return [outlier.position for outlier in detector.flag(host_stats(norms, **known))]
 
 
 @pytest.mark.parametrize("drift", [0.99, 1.0, 1.01])
@@ -28,7 +28,7 @@ def test_the_threshold_follows_a_jump_of_all_norms():
 def test_length_alone_is_no_outlier():
     detector, usual = Detector(), np.full(64, 20.0)
     for _ in range(10):
-        detector.flag(reading(np.ones(64), targets=usual))
+        detector.flag(host_stats(np.ones(64), targets=usual))
     assert flagged(detector, [10, 4, 10, 100], targets=np.array([200.0, 1, 20, 200])) in ([2, 3], [3, 2])
 
 

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from lightning_pergrad.tracking import samples
 from lightning_pergrad.tracking.samples import SampleTable
-from tests.tracking.readings import reading
+from tests.tracking.steps import host_stats
 
 
 def visit(table, ids, errors, **known):
-    table.add(reading(np.ones(len(ids)), ids=ids, **known), np.asarray(errors, float), np.ones(len(ids)), [])
+    table.add(host_stats(np.ones(len(ids)), ids=ids, **known), np.asarray(errors, float), np.ones(len(ids)), [])
 
 
 @given(st.lists(st.lists(st.tuples(st.sampled_from([0, 3, 700, -1, 2**62]), st.floats(0, 10)), min_size=1), min_size=1))

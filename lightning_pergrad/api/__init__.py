@@ -1,0 +1,1 @@
+"""`capture`, `verify` and `jacobian`."""

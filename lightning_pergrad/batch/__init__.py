@@ -1,0 +1,1 @@
+"""What a batch holds, and which example owns each of its rows."""

@@ -1,0 +1,1 @@
+"""Running a plan during a backward pass."""

@@ -1,0 +1,237 @@
+"""Each parameter's results over the backward passes of one batch."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_pergrad.execute.checks import Checker, Findings
+from lightning_pergrad.execute.options import Options, in_bytes
+from lightning_pergrad.execute.result import ParameterDetails
+from lightning_pergrad.execute.tables import NamedRows, write_sq_norms
+from lightning_pergrad.factors import Dense, Factor, Scattered, combine, devices, squared_norm
+from lightning_pergrad.factors.base import Held, join
+from lightning_pergrad.reasons import Cause, Reason, Unmeasurable, first_line
+from lightning_pergrad.stats.moments import elementwise_moments
+
+#: Without notice of a second backward pass, factors are kept for one only up to this size.
+_SPARE_BYTES = 8 << 20
+
+
+class NormAccumulator:
+    """Takes each parameter's factor as it is made, and reduces it.
+
+    Args:
+        cancelling: The parameters whose norms need the careful method.
+    """
+
+    def __init__(self, size: int, options: Options, cancelling: Collection[str]) -> None:
+        self.options, self.checker, self._cancelling = options, Checker(options.sums), cancelling
+        self.norms, self.totals = NamedRows((size,)), NamedRows(())
+        #: The measured parameters, in the order in which they were finished.
+        self.measured: dict[str, None] = {}
+        self.uncovered: dict[str, Reason] = {}
+        self.slow: dict[str, frozenset[str]] = {}
+        self.details: dict[str, ParameterDetails] = {}
+        self.findings: list[Findings] = []
+        self.dtypes: set[torch.dtype] = set()
+        #: Errors of our own, which left parameters unmeasured.
+        self.errors: list[Exception] = []
+        #: The parameters that were reached by more than one pass.
+        self.repeated: set[str] = set()
+        self.saw_second_pass = False
+        self._to_keep: set[str] = set()
+        #: For a later pass: a factor, and for one of a group how to get this parameter's from it.
+        self._kept: dict[str, tuple[Held, Callable[[int], Factor] | None, int]] = {}
+        self._spare_bytes = _SPARE_BYTES
+        #: The parameters whose gradient may now arrive.
+        self._due: set[str] = set()
+        self._unread_grads: dict[str, Tensor] = {}
+        self._wholes: dict[str, Tensor] = {}
+        self._whole_bytes = 0
+
+    def keep(self, names: Iterable[str]) -> None:
+        """Another pass is likely to reach these parameters, and will need this one's factors."""
+        self._to_keep.update(names)
+
+    def special(self) -> set[str] | None:
+        """The parameters that need more than their norms, and so must come to `add`. `None` if all do."""
+        if self.options.details or self.options.several_backwards:
+            return None
+        return self.checker.names.union(self._cancelling, self._to_keep, self.measured, self.uncovered)
+
+    def mark_slow(self, names: Iterable[str], operation: str) -> None:
+        for name in names:
+            self.slow[name] = self.slow.get(name, frozenset()) | {operation}
+
+    def note_dtype(self, dtype: torch.dtype) -> None:
+        self.dtypes.add(dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The coarsest precision so far."""
+        return max(self.dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+    def decline(self, names: Iterable[str], reason: Reason) -> None:
+        """Give up on these parameters for this batch."""
+        for name in names:
+            self.uncovered.setdefault(name, reason)
+            self.measured.pop(name, None)
+            self._kept.pop(name, None)
+
+    def blame(self, error: Exception, where: str) -> Reason:
+        """The reason for an exception. The traceback of an error of ours would hold every tensor that it saw."""
+        if isinstance(error, Unmeasurable):
+            return error.reason
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or self.errors:
+            error = error.with_traceback(None)
+        self.errors.append(error)
+        return Reason(Cause.FAILED, f"{where}: {first_line(error)}")
+
+    def promise(self, names: Mapping[str, None]) -> None:
+        """The factors of these parameters will come to `add_group`."""
+        self.measured.update(names)
+        self._due.update(names)
+
+    def add_group(self, names: Sequence[str], factor: Factor, part: Callable[[int], Factor]) -> None:
+        """Record a factor that has the examples of each of `names` in turn. `part(k)` is that of the `k`th."""
+        self.norms.write(names, factor.sq_norms())
+        if (held := self._spare(factor)) is not None:
+            self._kept.update({name: (held, part, k) for k, name in enumerate(names)})
+
+    def add_whole(self, name: str, gradient: Tensor) -> None:
+        """Record the gradient of a batch of one, which is its only example's."""
+        special = self.options.details or self.options.several_backwards or gradient.is_sparse or gradient.is_complex()
+        if special or name in self.measured or name in self._to_keep or name in self.checker.names:
+            self.add(name, _whole(gradient))
+            return
+        self.promise({name: None})
+        self._wholes[name], self._whole_bytes = gradient, self._whole_bytes + gradient.nbytes
+        if self._whole_bytes > devices.costs(gradient.device).waiting:
+            self._reduce_wholes()
+
+    def _reduce_wholes(self) -> None:
+        wholes, self._wholes, self._whole_bytes = self._wholes, {}, 0
+        write_sq_norms(self.norms, wholes)
+        for name, gradient in wholes.items() if self._spare_bytes > 0 else ():
+            if (held := self._spare(_whole(gradient))) is not None:
+                self._kept[name] = held, None, 0
+
+    def add(self, name: str, factor: Factor) -> None:
+        """Record the sum of all uses of a parameter in one pass."""
+        if name in self.uncovered:
+            return
+        options, is_checked = self.options, name in self.checker.names
+        is_kept = options.grads or options.several_backwards or name in self._to_keep
+        if options.grads or (is_kept and not factor.lasting and self._fits(factor)):
+            factor = _formed(factor)
+        self._due.add(name)
+        if is_checked:
+            self.checker.expect(name, factor)
+        if name in self.measured:
+            factor = combine([self._take_kept(name), factor])
+        self.measured[name] = None
+        careful = factor.careful_sq_norms() if is_checked or name in self._cancelling else None
+        self.norms.write([name], factor.sq_norms() if careful is None else careful)
+        if careful is not None and name not in self._cancelling:
+            self.checker.compare(name, factor.sq_norms(), careful, self.dtype)
+        if options.details or name in self.repeated:
+            self._add_details(name, factor)
+        if factor.lasting and (held := Held(factor) if is_kept else self._spare(factor)) is not None:
+            self._kept[name] = held, None, 0
+
+    def _add_details(self, name: str, factor: Factor) -> None:
+        options, dots = self.options, None
+        if options.cosines or (options.totals and name in self.repeated):
+            total = factor.total()
+            self.totals.write([name], squared_norm(total).view(1))
+            self._unread_grads.pop(name, None)
+            dots = factor.dots(total) if options.cosines else None
+        self.details[name] = ParameterDetails(
+            grads=factor.dense(slice(None)) if options.grads else None,
+            moments=elementwise_moments(factor) if options.elementwise and factor.size > 1 else None,
+            dots=dots,
+            gram=factor.gram() if options.gram else None,
+        )
+
+    def _spare(self, factor: Factor) -> Held | None:
+        if self._spare_bytes <= 0:
+            return None
+        held = Held(factor)
+        self._spare_bytes -= sum([tensor.nbytes for tensor in held.tensors])
+        return held if self._spare_bytes >= 0 else None
+
+    def _take_kept(self, name: str) -> Factor:
+        self._reduce_wholes()
+        self.repeated.add(name)
+        self.saw_second_pass = True
+        if name not in self._kept:
+            raise Unmeasurable(Cause.SECOND_PASS)
+        held, part, member = self._kept.pop(name)
+        if not held.is_intact:
+            raise Unmeasurable(Cause.OVERWRITTEN)
+        return held.factor if part is None else part(member)
+
+    def _fits(self, factor: Factor) -> bool:
+        return 4 * factor.size * factor.numel <= self.options.max_bytes
+
+    def lasting(self, factor: Factor) -> Factor:
+        """`factor` in a form that needs no autograd node."""
+        if not factor.lasting and not self._fits(factor):
+            raise Unmeasurable(Cause.TOO_LARGE, in_bytes(4 * factor.size * factor.numel))
+        return factor if factor.lasting else _formed(factor)
+
+    def read_grads_later(self, leaves: Mapping[str, Tensor]) -> None:
+        """When the pass has ended, the `.grad` of these leaves will be the sum of their shares."""
+        self._unread_grads.update(leaves)
+
+    def arrive(self, name: str, gradient: Tensor) -> bool:
+        """Autograd is about to add `gradient` to the parameter's `.grad`. Returns whether a factor came before it."""
+        if name not in self._due:
+            return False
+        self._due.remove(name)
+        if gradient.is_complex():
+            raise Unmeasurable(Cause.COMPLEX)
+        self.dtypes.add(gradient.dtype)
+        has_total = self.options.cosines or name in self.repeated or name in self._unread_grads
+        if self.options.totals and not has_total:
+            self.totals.write([name], squared_norm(gradient).view(1))
+        self.checker.arrive(name, gradient)
+        return True
+
+    def settle(self, pass_has_ended: bool) -> list[Findings]:
+        """Finish what was put off, and return the findings that are new."""
+        self._reduce_wholes()
+        if pass_has_ended:
+            leaves, self._unread_grads, self._due = self._unread_grads, {}, set()
+            write_sq_norms(self.totals, {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None})
+        found = self.checker.judge(self.norms, list(self.measured), self.dtype)
+        self.findings += found
+        return found
+
+    def forget(self, names: Collection[str]) -> None:
+        """These parameters' gradients were used or thrown away, and the next pass starts afresh."""
+        for table in (self.measured, self.uncovered, self.slow, self._kept):
+            for name in table.keys() & names:
+                del table[name]
+        self.repeated.difference_update(names)
+        self.checker.forget(names)
+        self.findings = [each.without(names) for each in self.findings]
+
+    def release(self) -> None:
+        """No further pass will come."""
+        self._kept.clear()
+        self.checker.release()
+
+
+def _formed(factor: Factor) -> Factor:
+    return Dense(join([factor.dense(examples) for examples in factor.chunks()]))
+
+
+def _whole(gradient: Tensor) -> Factor:
+    if gradient.is_sparse and gradient.sparse_dim() == gradient.dense_dim() == 1:
+        gradient = gradient.coalesce()
+        return Scattered(gradient.indices(), gradient.values()[None], gradient.shape[0])
+    if gradient.is_complex():
+        raise Unmeasurable(Cause.COMPLEX)
+    return Dense(gradient.to_dense()[None])

@@ -1,0 +1,299 @@
+"""One backward pass: hooks on the nodes that a plan names, and the flow of factors from there to the leaves."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pergrad import torch_compat
+from lightning_pergrad.execute import losses, uses
+from lightning_pergrad.execute.accumulator import NormAccumulator
+from lightning_pergrad.execute.fusion import Substitute
+from lightning_pergrad.execute.groups import GroupedReducer
+from lightning_pergrad.execute.losses import ExampleLosses
+from lightning_pergrad.execute.uses import FactorMaker, Outcome
+from lightning_pergrad.factors import Factor, Outer, combine, devices, permute
+from lightning_pergrad.factors.base import Held
+from lightning_pergrad.ownership.owners import Owners
+from lightning_pergrad.plan.cache import Analysis
+from lightning_pergrad.plan.graph import Edge, Leaf
+from lightning_pergrad.plan.groups import DirectUse
+from lightning_pergrad.plan.plan import Route, Site
+from lightning_pergrad.plan.roles import Role
+from lightning_pergrad.reasons import Cause, Reason, Unmeasurable, operation_name
+from lightning_pergrad.rules.use import Outputs
+
+Grads = Sequence[Tensor | None]
+_PRODUCTS = frozenset({"MmBackward0", "AddmmBackward0"})
+#: Given a checkpoint's function, its arguments, the parameters behind its inputs, and its outputs' owners.
+Recompute = Callable[[Any, Sequence[Any], dict[int, list[str]], dict[int, Owners]], tuple[Any, "BackwardPass | Reason"]]
+_AS_IS, _NOTHING = contextlib.nullcontext(), Outcome()
+
+
+@dataclass(frozen=True)
+class PassContext:
+    """What a pass is given besides its graph."""
+
+    accumulator: NormAccumulator
+    maker: FactorMaker
+    #: Runs and traces a reentrant checkpoint's forward pass, and gives its outputs and the pass for its graph.
+    recompute: Recompute
+    #: Whether the forward pass used `saved_tensors_hooks`, wrote to views unseen, and shared noise among examples.
+    packs: bool
+    hidden_writes: bool
+    shared_noise: bool
+    #: Whether uses may wait to be reduced in groups.
+    defers: bool
+    #: Whether others have added hooks in this batch, which might write to a gradient in place.
+    hooked: bool
+
+
+class BackwardPass:
+    """Measures the parameters among `nodes`. A reentrant checkpoint is a pass of its own, inside another.
+
+    Args:
+        ports: For an inner pass, the parameters behind each edge that leaves it for the outer graph.
+    """
+
+    def __init__(
+        self, context: PassContext, nodes: list[Any], analysis: Analysis, ports: dict[int, list[str]] | None
+    ) -> None:
+        self.context, self.accumulator, self.maker, self.ports = context, context.accumulator, context.maker, ports
+        self.plan, self.roles, self._grouping = analysis.plan, analysis.roles, analysis.grouping
+        self.losses = ExampleLosses()
+        #: For an inner pass, the factors of those edges.
+        self.exported = Outcome()
+        self._nodes = nodes
+        self._groups = GroupedReducer(self.maker.size, self.accumulator)
+        self._handles: list[Any] = []
+        self._inner: dict[int, BackwardPass] = {}
+        self._waiting: dict[int, int] = {}
+        self._inbox: dict[int, list[tuple[int, Held]]] = {}
+        self._reads_error = self.accumulator.options.losses and ports is None
+        self._may_fuse = not torch.are_deterministic_algorithms_enabled()
+
+    def names(self, leaves: Iterable[Leaf]) -> list[str]:
+        """The parameters at these leaves."""
+        ports = self.ports or {}
+        return [name for leaf in leaves for name in ([leaf] if isinstance(leaf, str) else ports[leaf])]
+
+    def start(self, running: Any = None, grads: Grads = ()) -> None:
+        """Put the hooks in place. Those of the node that is `running` have been called already, so call ours here."""
+        plan, partial = self.plan, functools.partial
+        special = None if self.context.shared_noise else self.accumulator.special()
+        hooks: list[tuple[int, Any]] = [(place, self._flush) for place in plan.barriers]
+        hooks += [(site.place, partial(self._visit, site)) for site in self._grouping.others]
+        for use in self._grouping.direct:
+            waits = special is not None and special.isdisjoint(use.names)
+            hooks.append((use.site.place, partial(self._put_off, use) if waits else partial(self._visit, use.site)))
+        hooks += [(site.place, partial(self._enter_checkpoint, site)) for site in plan.checkpoints]
+        if self.accumulator.options.losses and plan.class_loss is not None:
+            hooks.append((plan.class_loss.reader, partial(self._read_loss, plan.class_loss)))
+        for site in plan.seeds:
+            if site.role is Role.LEAF:
+                self.accumulator.decline(self.names([plan.leaves[site.place]]), Reason(Cause.APART))
+            else:
+                hooks.append((site.place, partial(self._seed, site)))
+        nodes = self._nodes
+        self._handles += [nodes[place].register_prehook(hook) for place, hook in hooks if nodes[place] is not running]
+        for place, hook in hooks:
+            if nodes[place] is running:
+                hook(grads)
+
+    def close(self) -> None:
+        """Reduce what waits, remove the hooks and let go of the graph."""
+        for inner in self._inner.values():
+            inner.close()
+        for handle in self._handles:
+            handle.remove()
+        self._nodes.clear()
+        self._handles, self._inner, self._inbox = [], {}, {}
+        self._flush()
+
+    def _flush(self, _: Grads = ()) -> None:
+        try:
+            with torch_compat.measuring():
+                self._groups.flush()
+        except Exception as error:
+            self.accumulator.decline(self.names(self.plan.leaves.values()), self.accumulator.blame(error, "a group"))
+
+    def _put_off(self, use: DirectUse, grads: Grads) -> None:
+        """The quick way for a use whose factors are needed for their norms alone."""
+        if (grad := grads[0]) is None:
+            return
+        context, limits, node = self.context, devices.costs(grad.device), self._nodes[use.site.place]
+        is_small = grad.nbytes <= limits.groupable
+        if self._reads_error or grad.is_complex() or (limits.fuses and not is_small):
+            self._visit(use.site, grads)
+            return
+        try:
+            with self.maker.peeking(node) if context.packs else _AS_IS:
+                is_full = self._groups.add(use, node, grad.clone() if context.hooked and is_small else grad, limits)
+        except Exception as error:
+            self._flow(use.site, Outcome.failed(use.site, self.accumulator.blame(error, use.site.name)))
+            return
+        if is_full or not context.defers or (context.hooked and not is_small):
+            self._flush()
+
+    def _visit(self, site: Site, grads: Grads) -> None:
+        # A fused gradient is summed in another order, and has no graph of its own.
+        may_fuse = self._may_fuse and not torch.is_grad_enabled()
+        with torch_compat.measuring():
+            outcome = self._attempt(site, self._meet, Outputs(grads, self.roles.owners[site.place]), may_fuse)
+            self._flow(site, outcome)
+        if outcome.substitute is not None:
+            self._substitute(self._nodes[site.place], outcome.substitute)
+
+    def _meet(self, node: Any, site: Site, outputs: Outputs, may_fuse: bool) -> Outcome:
+        record, given = self.roles.records[site.place], outputs.given()
+        if not given:
+            return Outcome()
+        if self.context.shared_noise and not (record and all(value.sampled for _, value in record.values)):
+            raise Unmeasurable(Cause.NOISE)
+        for output, grad in given.items():
+            if grad.is_complex():
+                raise Unmeasurable(Cause.COMPLEX)
+            self.accumulator.note_dtype(grad.dtype)
+            if outputs.owners[output].shared and site.role is Role.OWNED:
+                reason = uses.why_unowned(record, Cause.UNOWNED_ROWS)._replace(where=operation_name(site.name))
+                names = self.names(leaf for route in site.routes for leaf in route.leaves)
+                self.accumulator.checker.doubt(names, reason, uses.has_unowned_gradient(grad, outputs.owners[output]))
+        if site.role is Role.POOLED:
+            return self.maker.at_pooled(node, site, outputs, self.roles.records)
+        if self._reads_error and 0 in given:
+            error = losses.read_error(outputs.owners[0], given[0], self.maker.size)
+            self.losses, self._reads_error = dataclasses.replace(self.losses, sq_error=error), error is None
+        return self.maker.at_use(node, site, outputs, may_fuse)
+
+    def _read_loss(self, edge: Edge, _: Grads) -> None:
+        node, scores = self._nodes[edge.reader], self.roles.owners[edge.source][edge.output]
+        try:
+            with torch_compat.measuring(), self.maker.peeking(node):
+                loss, targets = losses.read_class_loss(node, scores, self.maker.size)
+            self.losses = dataclasses.replace(self.losses, loss=loss, targets=targets)
+        except Exception as error:
+            self.accumulator.blame(error, "the loss")
+
+    def _substitute(self, node: Any, substitute: Substitute) -> None:
+        def finished(*_: Grads) -> None:
+            substitute.stop()
+
+        self._handles.append(node.register_hook(finished))
+        substitute.start()
+
+    def _seed(self, site: Site, grads: Grads) -> None:
+        """The loss itself depends on no example."""
+        record, leaves = self.roles.records[site.place], self.plan.chains[site.place]
+        with torch_compat.measuring():
+            for output in site.seeded:
+                if (grad := grads[output]) is not None:
+                    is_whole_loss = site.alone and self.ports is None
+                    share = self.maker.shared_equally(grad, uses.is_own(record, output)) if is_whole_loss else None
+                    self._hold(site.place, output, share or Reason(Cause.APART), leaves)
+            if self._count_down(site):
+                self._flow(site, self._settle(site, []))
+
+    def _attempt(self, site: Site, work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        node = self._nodes[site.place]
+        try:
+            if self.context.hidden_writes and site.name.endswith("CopySlices"):
+                raise Unmeasurable(Cause.HIDDEN_WRITE)
+            with self.maker.peeking(node) if self.context.packs else _AS_IS:
+                return work(node, site, *arguments)
+        except Exception as error:
+            return Outcome.failed(site, self.accumulator.blame(error, site.name))
+
+    def _flow(self, start: Site, outcome: Outcome) -> None:
+        """Send factors towards the leaves, as far as nothing else is awaited. None of those nodes has run yet."""
+        ready = [(start, outcome)]
+        while ready:
+            site, outcome = ready.pop()
+            for route in outcome.slow:
+                self.accumulator.mark_slow(self.names(route.leaves), site.name)
+            for route in site.routes:
+                target, result = self.plan.sites[route.place], outcome.results.get(route.input)
+                if isinstance(result, Reason):
+                    where = "" if result.cause is Cause.FAILED else result.where or operation_name(site.name)
+                    self.accumulator.decline(self.names(route.leaves), result._replace(where=where))
+                    result = None
+                elif result is not None and route.transposed:
+                    result = self._transposed(site, route, result)
+                if target.expected == 1 or self._count_down(target):
+                    settled = self._settle(target, [] if result is None else [(route.output, result)])
+                    ready += [(target, settled)] if target.routes else ()
+                elif result is not None:
+                    self._hold(route.place, route.output, result, route.leaves)
+
+    def _transposed(self, site: Site, route: Route, factor: Factor) -> Factor:
+        if type(factor) is Outer and site.name in _PRODUCTS:
+            return factor.transposed()
+        shape = torch_compat.input_shape(self._nodes[site.place], route.input)
+        return permute(factor, shape, range(len(shape))[::-1])
+
+    def _count_down(self, site: Site) -> bool:
+        left = self._waiting[site.place] = self._waiting.get(site.place, site.expected) - 1
+        return not left
+
+    def _hold(self, place: int, output: int, result: Factor | Reason, leaves: Iterable[Leaf]) -> None:
+        """A factor that must wait for another use outlives the node that made it."""
+        try:
+            if isinstance(result, Factor):
+                self._inbox.setdefault(place, []).append((output, Held(self.accumulator.lasting(result))))
+                return
+        except Exception as error:
+            result = self.accumulator.blame(error, "the fallback")
+        assert isinstance(result, Reason)
+        self.accumulator.decline(self.names(leaves), result)
+
+    def _settle(self, site: Site, factors: list[tuple[int, Factor]]) -> Outcome:
+        """Every use of a leaf or of a batch-free node has reported: add them up, and record or pass on the sum."""
+        leaf = self.plan.leaves.get(site.place)
+        try:
+            if held := self._inbox.pop(site.place, None):
+                if not all(each.is_intact for _, each in held):
+                    raise Unmeasurable(Cause.OVERWRITTEN)
+                factors = [(output, each.factor) for output, each in held] + factors
+            if not factors:
+                return _NOTHING
+            if leaf is None:
+                sums = {k: combine([f for output, f in factors if output == k]) for k in dict(factors)}
+                return self._attempt(site, self.maker.through, sums)
+            factor = combine([factor for _, factor in factors])
+            if isinstance(leaf, str):
+                self.accumulator.add(leaf, factor)
+            else:
+                self.exported.results[leaf] = self.accumulator.lasting(factor)
+        except Exception as error:
+            reason = self.accumulator.blame(error, "the reduction of its factors")
+            self.accumulator.decline(self.names(self.plan.chains[site.place] if leaf is None else [leaf]), reason)
+        return _NOTHING
+
+    def _enter_checkpoint(self, site: Site, _: Grads) -> None:
+        """A reentrant checkpoint builds its graph now. Follow that forward pass, and measure it on its own."""
+        node, ports = self._nodes[site.place], {route.input: self.names(route.leaves) for route in site.routes}
+        function, failure = node.run_function, [Reason(Cause.UNWATCHED)]
+        self._flush()
+
+        def traced(*args: Any) -> Any:
+            node.run_function = function
+            outputs, inner = self.context.recompute(function, args, ports, self.roles.owners[site.place])
+            if isinstance(inner, Reason):
+                failure.append(inner)
+            else:
+                self._inner[site.place] = inner
+                inner.start()
+            return outputs
+
+        def finished(*_: Grads) -> None:
+            if (inner := self._inner.pop(site.place, None)) is not None:
+                inner.close()
+            with torch_compat.measuring():
+                self._flow(site, inner.exported if inner else Outcome.failed(site, failure[-1]))
+
+        node.run_function = traced
+        self._handles.append(node.register_hook(finished))

@@ -1,0 +1,48 @@
+"""What a run says, each thing once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lightning_pergrad.monitor.guard import WRITE, Guard
+from lightning_pergrad.reasons import Cause
+from lightning_pergrad.reporting import messages
+from lightning_pergrad.reporting.reporter import Outputs
+from lightning_pergrad.tracking.host_stats import Coverage, HostStats
+from lightning_pergrad.tracking.outliers import Outlier
+
+
+class Console:
+    """Only rank 0 `speaks`."""
+
+    def __init__(self, outputs: Outputs, guard: Guard, speaks: bool) -> None:
+        self._outputs, self._guard, self._speaks = outputs, guard, speaks
+        self._named: set[str] = set()
+        #: The optimizers whose first step has been described.
+        self.introduced: set[int] = set()
+
+    def say(self, message: str) -> None:
+        if self._speaks:
+            with self._guard(WRITE):
+                self._outputs.say(message)
+
+    def introduce(self, optimizer: int, coverage: Coverage, identified: bool) -> None:
+        """Say what an optimizer's numbers include."""
+        self.introduced.add(optimizer)
+        self._named.update(coverage.uncovered)
+        self.say(messages.coverage_line(coverage, optimizer if self._outputs.optimizers > 1 else None, identified))
+
+    def comment(self, stats: HostStats, outliers: Sequence[Outlier]) -> None:
+        """Warn of what is new about a step."""
+        if stats.optimizer not in self.introduced:
+            self.introduce(stats.optimizer, stats.coverage, stats.ids is not None)
+        news = {name: reason for name, (reason, _) in stats.coverage.uncovered.items() if name not in self._named}
+        self._named.update(news)
+        # An error of ours has had its warning.
+        if news := {name: reason for name, reason in news.items() if reason.cause is not Cause.FAILED}:
+            self._guard.warn(f"at step {stats.step}: {messages.not_measured(news)}")
+        if (why := stats.no_variance) is not None:
+            self._guard.warn(f"step {stats.step} has no variance: {why}.", why.cause.name)
+        if stats.coverage.measured and not stats.overflow and not np.isfinite(stats.norms).all():
+            culprits = [o for o in outliers if o.step == stats.step and not np.isfinite(o.norm)]
+            self._guard.warn(messages.not_finite(stats.step, culprits), "not finite")

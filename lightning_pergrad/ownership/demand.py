@@ -1,0 +1,57 @@
+"""Ownership in reverse: rows that no example has touched yet belong to the one example that reads them."""
+
+import functools
+
+import numpy as np
+import torch
+
+from lightning_pergrad.ownership.axes import axis_rule, carry
+from lightning_pergrad.ownership.calls import Argument, BoundCall, Call, is_view
+from lightning_pergrad.ownership.layout import Geometry, review
+from lightning_pergrad.ownership.owners import NOBODY, SEVERAL, Owners, agreed, uniform
+
+
+def demand(call: Call, position: int, outputs: tuple[Owners | None, ...]) -> Owners:
+    """Which example reads each element of one operand, given the owners of those outputs that matter."""
+    bound = BoundCall(call)
+    arg = next(arg for arg in (*bound.inputs, *bound.written) if arg.operand.position == position)
+    everybody = uniform(SEVERAL, arg.ndim)
+    known = [(index, owners) for index, owners in enumerate(outputs) if owners is not None]
+    if any(index >= len(bound.shapes) or len(bound.shapes[index] or ()) != o.ids.ndim for index, o in known):
+        return everybody
+    if is_view(call.operator):
+        if bound.name.startswith(("as_strided", "_reshape_alias", "view_as_")):
+            return everybody
+        base, views = _logical_views(call, arg)
+        if any(views[index].itemsize != base.itemsize for index, _ in known):
+            return everybody
+        parts = [review(owners, views[index], base) for index, owners in known]
+    elif bound.name in ("cat", "stack"):
+        parts = [_piece(bound, arg, known[0][1])]
+    elif (rule := axis_rule(call.operator)) is not None:
+        spec, parts = rule(bound), []
+        mixes = set(spec.mixes)
+        for index, owners in known:
+            names = [None if name in mixes else name for name in spec.output_names(index, owners.ids.ndim)]
+            parts.append(carry(owners, bound.shapes[index] or (), names, arg.shape, spec.input_names(arg)))
+    else:
+        return everybody
+    return functools.reduce(agreed, parts) if parts else everybody
+
+
+def _logical_views(call: Call, arg: Argument) -> tuple[Geometry, list[Geometry]]:
+    """Run a view on a contiguous stand-in: an expanded tensor's positions have no memory of their own to label."""
+    base = torch.empty(arg.shape, device="meta")
+    geometry, views = Geometry.of(base), call.operator(base, *call.args[1:], **dict(call.kwargs))
+    return geometry, [Geometry.of(view) for view in ([views] if isinstance(views, torch.Tensor) else views)]
+
+
+def _piece(bound: BoundCall, arg: Argument, owners: Owners) -> Owners:
+    dim, parts, ids = bound["dim"] % bound.ndim, bound["tensors"], owners.expanded(bound.shape)
+    before = parts[: parts.index(arg)]
+    if bound.name == "stack":
+        return Owners(ids.take(len(before) if dim in owners.dims else 0, dim))
+    if arg.ndim != bound.ndim:
+        return uniform(NOBODY, arg.ndim)
+    start = sum(part.shape[dim] for part in before if part.ndim == bound.ndim)
+    return Owners(ids.take(np.arange(start, start + arg.shape[dim]), dim)) if dim in owners.dims else owners

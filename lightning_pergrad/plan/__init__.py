@@ -1,0 +1,1 @@
+"""From an autograd graph to a frozen plan for measuring it."""

@@ -1,0 +1,78 @@
+"""Plans by fingerprint, for all models of this process."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from lightning_pergrad.ownership.owners import forget_with
+from lightning_pergrad.ownership.records import NodeRecord
+from lightning_pergrad.plan.graph import Graph, Topology
+from lightning_pergrad.plan.groups import Grouping, group_uses
+from lightning_pergrad.plan.plan import Plan, make_plan
+from lightning_pergrad.plan.roles import Roles, assign_roles
+
+K = TypeVar("K")
+V = TypeVar("V")
+#: A node costs about two kilobytes here. Layer drop makes many graphs, and the least recently used go first.
+_MAX_NODES, _MIN_GRAPHS, _MAX_VARIANTS = 16_000, 3, 4
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """A plan, with the owners of one kind of step."""
+
+    plan: Plan
+    roles: Roles
+    grouping: Grouping
+
+
+@dataclass
+class _Entry:
+    topology: Topology
+    plans: dict[bytes, Plan] = field(default_factory=dict)
+    analyses: dict[Hashable, Analysis] = field(default_factory=dict)
+
+
+class PlanCache:
+    """A graph's fingerprint picks its topology, and the roles of its nodes then pick the plan."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+        #: How many plans were made, and how often roles were assigned, because none were found.
+        self.plans_made = self.roles_assigned = 0
+        forget_with(self._forget_owners)
+
+    def get(self, graph: Graph, signature: Hashable, records: Callable[[], Sequence[NodeRecord | None]]) -> Analysis:
+        """Steps of equal `signature` have equal `records`, which are then not read. `None` is equal to none."""
+        entry = self._entries.pop(graph.fingerprint, None) or self._make_room(_Entry(Topology(graph)))
+        self._entries[graph.fingerprint] = entry
+        key = signature, graph.roots
+        if (analysis := entry.analyses.get(key)) is not None and analysis.grouping.is_current:
+            return analysis
+        roles = assign_roles(entry.topology, graph, records())
+        self.roles_assigned += 1
+        if (plan := entry.plans.get(roles.roles)) is None:
+            plan = _remember(entry.plans, roles.roles, make_plan(entry.topology, roles.roles))
+            self.plans_made += 1
+        analysis = Analysis(plan, roles, group_uses(plan, roles, graph.nodes))
+        return analysis if signature is None else _remember(entry.analyses, key, analysis)
+
+    def _make_room(self, new: _Entry) -> _Entry:
+        nodes = sum(len(entry.topology.names) for entry in (new, *self._entries.values()))
+        while nodes > _MAX_NODES and len(self._entries) >= _MIN_GRAPHS:
+            nodes -= len(self._entries.pop(next(iter(self._entries))).topology.names)
+        return new
+
+    def _forget_owners(self) -> None:
+        for entry in self._entries.values():
+            entry.analyses.clear()
+
+
+def _remember(table: dict[K, V], key: K, value: V) -> V:
+    if len(table) >= _MAX_VARIANTS:
+        del table[next(iter(table))]
+    table[key] = value
+    return value
+
+
+PLANS = PlanCache()

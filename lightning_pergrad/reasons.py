@@ -1,0 +1,107 @@
+"""Why something is not measured, or not exact. Code branches on the `Cause`, and only a message uses its sentence."""
+
+import enum
+import re
+from typing import NamedTuple
+
+
+class Cause(enum.Enum):
+    """Each value is a sentence for the user, in which `{}` stands for a detail."""
+
+    # Why a parameter is left out. Each ends with what to do.
+    NO_BATCH = "the loss could not be traced to the batch. Run the forward pass inside the block, on the batch given"
+    UNTRACED = (
+        "it is used on data that could not be traced to the batch. Put that data in the batch, or exclude the parameter"
+    )
+    LOST = (
+        "its rows could not be traced to examples, because {}. If that code keeps examples apart, say so with "
+        "lightning_pergrad.keeps_examples_apart"
+    )
+    UNOWNED_ROWS = "some of its rows belong to no one example. Exclude it, or apply it before the rows are mixed"
+    POOLED = "it is used after the examples were pooled, so no example has a gradient of its own. Exclude it"
+    APART = "it is used apart from every example. Add that term to the loss before the loss is watched, or exclude it"
+    NOISE = "it is applied to noise whose rows belong to no one example. Exclude it"
+    COMPLEX = "it works on complex numbers, which are not supported. Exclude it"
+    NO_RULE = "{}, and the fallback is off. Pass fallback=True, or give it a rule with register_rule"
+    BAD_RULE = "{}. Correct the rule"
+    UNSAFE_BACKWARD = "it cannot be run once for each example, as {}. Give it a rule with register_rule"
+    SAVED_HOOKS = (
+        "its inputs were saved through saved_tensors_hooks that may not unpack twice. Use save_on_cpu or "
+        "checkpointing for that layer, or exclude it"
+    )
+    HIDDEN_WRITE = (
+        "it is written into a view in place, inside a checkpoint or a custom function. Make that operation out of place"
+    )
+    OVERWRITTEN = (
+        "an input or gradient of one of its uses was overwritten during the backward pass. Have the hook or custom "
+        "function that does so work on a copy"
+    )
+    TOO_LARGE = "it is used more than once, and holding one use's gradients would take {}. Use a smaller batch"
+    WRONG_SUM = (
+        "its shares do not sum to its gradient: a hook, a custom backward that is not linear, or an unseen use changed "
+        "it. Make that change after the backward pass, or exclude it"
+    )
+    SECOND_PASS = (
+        "a second backward pass reached it after the factors of the first were freed. Pass several_backwards=True to "
+        "capture; the callback and Monitor allow for it from the next step on"
+    )
+    UNWATCHED = (
+        "its gradient came from a backward pass or an operation that was not followed. Watch every loss that is "
+        "backpropagated, or exclude it"
+    )
+    TAKEN = (
+        "its gradient was there before the measured backward passes, or another optimizer took it first. Zero the "
+        "gradients after each step"
+    )
+    LOOSE_OPERATOR = (
+        "TorchScript or an extension ran that earlier steps did not, and was not followed. It is from the next step "
+        "on, so nothing needs doing"
+    )
+    FAILED = "measuring failed in {}. Please report this, with the traceback that strict=True gives"
+
+    # How examples influence each other.
+    MIXED = "{} mixes the examples of a batch"
+    COMBINED = "{} combines different examples"
+    MAY_INTERACT = "examples may interact: {}"
+    BENT_LOSS = "the loss is not a sum over examples: {} acts on values pooled over the batch"
+    TOKEN_MEAN = "the loss is a mean over targets, and examples have unequal numbers or weights of them"
+    SHARED_NOISE = "noise with as many rows as the batch is shared among the examples"
+
+    # Why a step has no variance.
+    INCOMPLETE = "a part of the step could not be measured, so its examples are missing"
+    COMMUNICATION_HOOK = "DDP reduces gradients through a communication hook, so their mean is not known exactly"
+    NOT_AVERAGED = ".grad is not the mean of the ranks' gradients when the backward pass ends"
+    STRAY = "the gradients held more than the measured backward passes, as when they are not zeroed after a step"
+    RANKS_DIFFER = "the ranks' gradients differ after the backward pass, so they were not averaged in it"
+    CHANGED_IN_BACKWARD = "a hook works on .grad during the backward pass, as an optimizer that steps there does"
+    PARTED = "the ranks no longer exchange their examples ({}), so each measures only its own"
+    UNRESOLVED = "the examples' gradients agree so closely that the variance is below its rounding error"
+
+
+class Reason(NamedTuple):
+    cause: Cause
+    detail: str = ""
+    #: The operation at which it arose.
+    where: str = ""
+
+    def __str__(self) -> str:
+        sentence = self.cause.value.format(self.detail)
+        return f"in {self.where}, {sentence}" if self.where else sentence
+
+
+class Unmeasurable(Exception):
+    """A use that can be neither computed by a rule nor safely run again."""
+
+    def __init__(self, cause: Cause, detail: str = "") -> None:
+        self.reason = Reason(cause, detail)
+        super().__init__(str(self.reason))
+
+
+def operation_name(node_name: str) -> str:
+    """The name of an autograd node's operation, such as `Addmm` for `AddmmBackward0`."""
+    return re.sub(r"Backward\d*$", "", node_name.rpartition("::")[2])
+
+
+def first_line(error: BaseException) -> str:
+    """An error, for a message."""
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}".rstrip(".")

@@ -1,0 +1,206 @@
+"""LSTMs, GRUs and plain RNNs that run as one fused operator.
+
+Their weights are linear layers that are used at every time step, but the operator keeps the gradients at the gates to
+itself. So each layer runs once more, with its input weights applied outside and the identity in their place. The
+gradient of that run's input is the gradient at the gates, at a cost that does not grow with the number of examples.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_pergrad.factors import Factor, Outer
+from lightning_pergrad.factors.devices import on_device
+from lightning_pergrad.ownership.owners import Ids, Owners
+from lightning_pergrad.rules.rows import row_owners
+from lightning_pergrad.rules.use import Decline, Use, padded_apart, reads_all_outputs, register_rule
+
+#: By cuDNN's numbers.
+_KERNELS: list[Any] = [torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru]
+_LSTM, _GRU = 2, 3
+
+
+class Weights(NamedTuple):
+    """Those of one layer in one direction."""
+
+    input: Tensor
+    hidden: Tensor
+    input_bias: Tensor | None = None
+    hidden_bias: Tensor | None = None
+
+
+class Product(NamedTuple):
+    """The rows that one weight was applied to, and the gradient of the result."""
+
+    rows: Tensor
+    grads: Tensor
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Rows in the order of a `PackedSequence`: time step `t` has one for each of the first `sizes[t]` sequences."""
+
+    sizes: Sequence[int]
+    #: Each row's time step and sequence, and each time step's first row.
+    times: Ids
+    columns: Ids
+    starts: Ids
+
+    @classmethod
+    def of(cls, sizes: Sequence[int]) -> "Sequences":
+        times, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum([0, *sizes[:-1]])
+        return cls(sizes, times, np.arange(len(times)) - starts[times], starts)
+
+    def reversed(self, rows: Tensor) -> Tensor:
+        lengths = np.bincount(self.columns)[self.columns]
+        return rows[on_device(self.starts[lengths - 1 - self.times] + self.columns, rows.device)]
+
+    def delayed(self, first: Tensor, rows: Tensor) -> Tensor:
+        """For each row, the one before it in its sequence."""
+        before = np.where(self.times > 0, len(first) + self.starts[self.times - 1], 0) + self.columns
+        return torch.cat([first, rows]).index_select(0, on_device(before, rows.device))
+
+    def run(self, mode: int, gates: Tensor, states: list[Tensor], weights: Weights) -> list[Tensor]:
+        """The output rows and the last states of one layer, from what its input adds to the gates."""
+        bias = weights.hidden_bias
+        parameters = [torch.eye(gates.shape[1], dtype=gates.dtype, device=gates.device), weights.hidden]
+        parameters += [] if bias is None else [torch.zeros_like(bias), bias]
+        first = [state[None] for state in states]
+        arguments = first if mode == _LSTM else first[0], parameters, bias is not None, 1, 0.0, True, False
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+            if self.sizes[0] == self.sizes[-1]:
+                output, *last = _KERNELS[mode](gates.unflatten(0, (-1, self.sizes[0])), *arguments, False)
+            else:
+                output, *last = _KERNELS[mode](gates, torch.tensor(self.sizes, device="cpu"), *arguments)
+        return [output.flatten(0, -2), *(state[0] for state in last)]
+
+
+def _products(
+    mode: int,
+    sequences: Sequences,
+    rows: Tensor,
+    states: list[Tensor],
+    weights: list[Weights],
+    reverse: Sequence[bool],
+    grads: Sequence[Tensor | None],
+) -> list[tuple[Product, Product]]:
+    """For each of `weights`, the products of its input weight and of its hidden one.
+
+    Args:
+        states: The first hidden state and, for an LSTM, the first cell state, each with a slice for each of `weights`.
+        reverse: For each direction of a layer, whether it runs backwards.
+        grads: Those of the output rows, and of the last states in the form of `states`.
+    """
+    inputs, gates, hiddens, lasts = [], [], [], []
+    with torch.enable_grad():
+        for layer in range(0, len(weights), len(reverse)):
+            outputs = []
+            for index, backwards in enumerate(reverse, layer):
+                inputs.append(sequences.reversed(rows) if backwards else rows)
+                gates.append(F.linear(inputs[-1], weights[index].input, weights[index].input_bias).requires_grad_())
+                output, *last = sequences.run(mode, gates[-1], [state[index] for state in states], weights[index])
+                outputs.append(sequences.reversed(output) if backwards else output)
+                hiddens.append(sequences.delayed(states[0][index], output.detach()))
+                lasts.append(last)
+            rows = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+        results = [rows, *map(torch.stack, zip(*lasts, strict=True))]
+        known = [(y, grad.reshape(y.shape)) for y, grad in zip(results, grads, strict=False) if grad is not None]
+        gate_grads = torch.autograd.grad([y for y, _ in known], gates, [grad for _, grad in known])
+    products = []
+    for own, rows, hidden, gate, grad in zip(weights, inputs, hiddens, gates, gate_grads, strict=True):
+        hidden_grad, width = grad, hidden.shape[1]
+        if mode == _GRU:  # The reset gate multiplies the hidden state's part of the candidate.
+            bias = None if own.hidden_bias is None else own.hidden_bias[:width]
+            reset = F.linear(hidden, own.hidden[:width], bias).add_(gate[:, :width]).sigmoid_()
+            hidden_grad = torch.cat([grad[:, : 2 * width], grad[:, 2 * width :] * reset], 1)
+        products.append((Product(rows.detach(), grad), Product(hidden, hidden_grad)))
+    return products
+
+
+def _factor(use: Use, products: tuple[Product, Product], owners: Owners, position: int) -> Factor:
+    """The factor of the weight that has this `position` among the `Weights`."""
+    rows, grads = products[position % 2]
+
+    def rule(use: Use) -> Factor:
+        return Outer(use.by_example(grads), use.by_example(rows)) if position < 2 else use.summed(grads)
+
+    return padded_apart(use.with_output(grads, owners), rule)
+
+
+def _row_owners(use: Use, sequences: Sequences, dim: int, count: int) -> Owners:
+    """The owners of the rows, from an output that has the sequences along `dim` in `count` entries."""
+    if (owners := row_owners(use.owners, (dim,))) is None:
+        raise Decline("one of its sequences belongs to several examples")
+    return Owners(np.broadcast_to(owners.expanded([count]), count)[sequences.columns, None])
+
+
+def _one_layer(use: Use) -> tuple[tuple[Product, Product], Owners]:
+    inputs = use.saved("input").detach()
+    sequences = Sequences.of([inputs.shape[1]] * inputs.shape[0])
+    owners = _row_owners(use, sequences, use.grad_output.ndim - 2, inputs.shape[1])
+    weights = Weights(*(use.saved(f"weight{k}").detach() for k in range(4 if use.saved("has_biases") else 2)))
+    states = [use.saved(name).detach()[None] for name in ("hx_", "cx_")]
+    reverse = [use.saved("reverse")]
+    return _products(_LSTM, sequences, inputs.flatten(0, 1), states, [weights], reverse, use.outputs.grads)[0], owners
+
+
+@register_rule("MkldnnRnnLayerBackward0")
+@reads_all_outputs
+def lstm_layer(use: Use) -> Factor:
+    """One layer of an LSTM in one direction, on a CPU."""
+    if not 1 <= use.index <= len(Weights._fields):
+        raise Decline("the parameter is an input or a state of the LSTM")
+    return _factor(use, *use.outputs.once(_one_layer, use), use.index - 1)
+
+
+def _all_layers(use: Use) -> tuple[list[tuple[Product, Product]], Owners]:
+    inputs, grads, mode = use.saved("input").detach(), list(use.outputs.grads[:3]), use.saved("mode")
+    is_rows, dim = use.grad_output is grads[0], 1
+    if sizes := use.saved("batch_sizes"):
+        dim = 0 if is_rows else 1
+    elif use.saved("batch_first"):
+        inputs, dim = inputs.transpose(0, 1), int(not is_rows)
+        grads[0] = None if grads[0] is None else grads[0].transpose(0, 1)
+    sequences = Sequences.of(sizes or [inputs.shape[1]] * inputs.shape[0])
+    owners = _row_owners(use, sequences, dim, use.grad_output.shape[dim])
+    flat, count = [weight.detach() for weight in use.saved("weight")], use.saved("weight_stride0")
+    weights = [Weights(*flat[start : start + count]) for start in range(0, len(flat), count)]
+    states = [use.saved(name).detach() for name in ("hx", "cx")[: 1 + (mode == _LSTM)]]
+    reverse = [False, True][: 1 + use.saved("bidirectional")]
+    return _products(mode, sequences, inputs.flatten(0, -2), states, weights, reverse, grads), owners
+
+
+@register_rule("CudnnRnnBackward0", "MiopenRnnBackward0")
+@reads_all_outputs
+def recurrent_stack(use: Use) -> Factor:
+    """All layers of an LSTM, a GRU or a plain RNN, on a GPU."""
+    count, depth = use.saved("weight_stride0"), use.saved("num_layers")
+    layer, position = divmod(use.index - 1, count)
+    if not 0 <= layer < depth * (1 + use.saved("bidirectional")):
+        raise Decline("the parameter is an input or a state of the RNN")
+    if count % 2:
+        raise Decline("an LSTM with projections has no rule")
+    if depth > 1 and use.saved("dropout") and use.saved("train"):
+        raise Decline("cuDNN does not show the dropout masks between an RNN's layers")
+    products, owners = use.outputs.once(_all_layers, use)
+    return _factor(use, products[layer], owners, position)
+
+
+def _gate_gradients(use: Use) -> Any:
+    return use.node(*use.outputs.grads)
+
+
+@register_rule("ThnnFusedLstmCellBackward0", "ThnnFusedGruCellBackward0")
+@reads_all_outputs
+def recurrent_cell(use: Use) -> Factor:
+    """A cell on a GPU takes its two products as inputs, and adds a bias to each."""
+    if use.index < 3 or (grads := use.outputs.once(_gate_gradients, use)[use.index - 3]) is None:
+        raise Decline("only the biases of a cell whose products need gradients have a rule")
+    return use.with_output(grads, use.owners).summed(grads)

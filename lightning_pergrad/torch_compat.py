@@ -1,0 +1,125 @@
+"""The private functions of torch that the engine calls. `tests/test_private_apis.py` pins what they do.
+
+Importing this never fails. A name that torch has dropped is reported by `missing`, before anything is measured.
+"""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PATHS: list[str] = []
+_NODE_ATTRIBUTES = ("_input_metadata", "_sequence_nr", "_saved_self", "_raw_saved_self")
+_AS_IS = contextlib.nullcontext()
+
+
+def _find(path: str) -> Any:
+    with contextlib.suppress(AttributeError, ImportError):
+        return pkgutil.resolve_name(path)
+    return None
+
+
+def _private(path: str) -> Any:
+    _PATHS.append(path)
+    return _find(path)
+
+
+push_dispatch_mode = _private("torch:_C._push_on_torch_dispatch_stack")
+pop_dispatch_mode = _private("torch:_C._pop_torch_dispatch_stack")
+dispatch_modes = _private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+without_dispatch_modes = _private("torch:_C._DisableTorchDispatch")
+count_dispatch_modes = _private("torch:_C._len_torch_dispatch_stack")
+push_function_mode = _private("torch:_C._push_on_torch_function_stack")
+pop_function_mode = _private("torch:_C._pop_torch_function_stack")
+function_modes = _private("torch.overrides:_get_current_function_mode_stack")
+without_function_modes = _private("torch:_C.DisableTorchFunction")
+is_autocasting = _private("torch:_C._is_any_autocast_enabled")
+is_transforming = _private("torch:_C._are_functorch_transforms_active")
+next_node_number = _private("torch:_C._autograd._get_sequence_nr")
+saved_tensor_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks")
+running_pass = _private("torch:_C._current_graph_task_id")
+pass_keeps_graph = _private("torch:_C._autograd._get_current_graph_task_keep_graph")
+pass_reaches_all_leaves = _private("torch:autograd._is_checkpoint_valid")
+foreach_norm = _private("torch:_foreach_norm")
+CheckpointHolder = _private("torch.utils.checkpoint:_Holder")
+_will_execute = _private("torch:_C._will_engine_execute_node")
+_without_autocast = _private("torch:_C._DisableAutocast")
+_engine = _private("torch:autograd.Variable._execution_engine")
+#: Whether this torch's saved tensors tell how they were packed.
+SHOWS_SAVED = _find("torch:_C._autograd.SavedTensor.unpack_hook") is not None
+
+
+def missing() -> list[str]:
+    """The private names that this version of torch lacks."""
+    with torch.inference_mode(False), torch.enable_grad():
+        node = torch.ones((), requires_grad=True, device="cpu").sin().grad_fn
+    lacking = [f"Node.{name}" for name in _NODE_ATTRIBUTES if not hasattr(type(node), name)]
+    return lacking + [path.replace(":", ".") for path in _PATHS if _find(path) is None]
+
+
+def require() -> None:
+    """Raise if this version of torch lacks a private name."""
+    if lacking := missing():
+        raise RuntimeError(f"pergrad cannot measure under {describe_lack(f'torch {torch.__version__}', lacking)}")
+
+
+def describe_lack(library: str, names: list[str]) -> str:
+    return (
+        f"{library}, which lacks {', '.join(names)}. Upgrade lightning-pergrad, or use an earlier {library.split()[0]}."
+    )
+
+
+def remove_mode(mode: Any, stack: list[Any], pop: Callable[[], Any], push: Callable[[Any], None]) -> None:
+    """Take `mode` off a stack of modes, wherever it is in it."""
+    if mode in stack:
+        above = [pop() for _ in stack[stack.index(mode) :]]
+        for other in reversed(above[:-1]):
+            push(other)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass will call `node`."""
+    try:
+        return bool(_will_execute(node))
+    except RuntimeError:  # Under `autograd.grad`, which accumulates into nothing.
+        return False
+
+
+def at_end_of_pass(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward pass has run its last node."""
+    _engine.queue_callback(callback)
+
+
+def after_reduction(callback: Callable[[], None]) -> None:
+    """Call `callback` later still, when DDP and FSDP have reduced the gradients."""
+    at_end_of_pass(lambda: at_end_of_pass(callback))
+
+
+def output_shape(node: Any, output: int) -> tuple[int, ...]:
+    return tuple(node._input_metadata[output].shape)
+
+
+def input_shape(node: Any, index: int) -> tuple[int, ...]:
+    return output_shape(*node.next_functions[index])
+
+
+def accumulator_of(leaf: Tensor) -> Any:
+    """The node that adds to `leaf.grad`. While someone holds it, every forward pass reuses it."""
+    if not torch.is_grad_enabled():
+        with torch.enable_grad():
+            return accumulator_of(leaf)
+    return leaf.view_as(leaf).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+
+
+def measuring() -> contextlib.AbstractContextManager[None]:
+    """Our arithmetic joins no graph and keeps its precision, whatever the caller has switched on."""
+    return _switched_off() if torch.is_grad_enabled() or is_autocasting() else _AS_IS
+
+
+@contextlib.contextmanager
+def _switched_off() -> Iterator[None]:
+    with torch.no_grad(), _without_autocast():
+        yield

@@ -1,0 +1,89 @@
+"""One optimizer step's statistics, once they are on the host."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_pergrad.reasons import Reason
+
+Array = NDArray[Any]
+SampleId = int | str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What a step's numbers include, and with what caveats."""
+
+    #: The number of elements in the parameters that were measured.
+    measured: int
+    #: For each parameter that was not: the reason, and its number of elements.
+    uncovered: Mapping[str, tuple[Reason, int]]
+    #: For each parameter that took the fallback, the operations that have no rule.
+    slow: Mapping[str, str]
+    coupled: frozenset[Reason]
+
+    @property
+    def total(self) -> int:
+        return self.measured + sum(count for _, count in self.uncovered.values())
+
+    def stored(self) -> dict[str, Any]:
+        """As plain data."""
+        uncovered = {name: (str(reason), count) for name, (reason, count) in self.uncovered.items()}
+        coupled = sorted(map(str, self.coupled))
+        return {"measured": self.measured, "uncovered": uncovered, "slow": self.slow, "coupled": coupled}
+
+    @property
+    def fraction(self) -> float:
+        return self.measured / max(1, self.total)
+
+
+@dataclass(frozen=True)
+class HostStats:
+    """Arrays have an entry for each of the step's examples or each of the model's layers. Unknown values are NaN."""
+
+    #: Tells this from every other measurement of the run, of which a step may have several.
+    serial: int
+    step: int
+    optimizer: int
+    coverage: Coverage
+    #: Whether a loss scale overflowed, which is no example's fault.
+    overflow: bool
+
+    #: The number of examples, and their samples: integers, or strings as objects.
+    size: int
+    all_ids: Array | None
+    #: The places of those to which training gave a weight. The other arrays leave out the rest.
+    positions: Array
+    ids: Array | None
+    norms: Array
+    weights: Array
+    #: The mean cross-entropy over the example's targets, and their number.
+    losses: Array
+    targets: Array
+    #: The norm of the gradient at the model's output.
+    errors: Array
+    #: The root mean square and the roughness of the input. The first is infinite if the input is not finite.
+    levels: Array
+    roughness: Array
+
+    layers: tuple[str, ...]
+    layer_sq_norms: Array
+    layer_variances: Array
+    layer_signals: Array
+    variance: float
+    signal: float
+    #: Why the variance is NaN, where that is something for the user to know.
+    no_variance: Reason | None
+    #: This rank's examples: the place of its first, each one's squared norm by layer up to a factor, and the parameters
+    #: in the order in which the backward pass finished with them.
+    own: tuple[int, Array, Sequence[str]] | None = None
+
+    def index(self, position: int) -> int:
+        """Where the arrays have the example at this place."""
+        return int(np.searchsorted(self.positions, position))
+
+    def sample(self, position: int) -> SampleId | None:
+        return None if self.ids is None else self.ids.item(self.index(position))
