@@ -41,8 +41,8 @@ class NormAccumulator:
         self.repeated: set[str] = set()
         self.saw_second_pass = False
         self._to_keep: set[str] = set()
-        #: For a later pass: a factor, and for one of a group how to get this parameter's from it.
-        self._kept: dict[str, tuple[Held, Callable[[int], Factor] | None, int]] = {}
+        #: For a later pass: a function of the parameter's name that gives its factor.
+        self._kept: dict[str, Held[Callable[[str], Factor]]] = {}
         self._spare_bytes = _SPARE_BYTES
         #: The parameters whose gradient may now arrive.
         self._due: set[str] = set()
@@ -93,11 +93,11 @@ class NormAccumulator:
         self.measured.update(names)
         self._due.update(names)
 
-    def add_group(self, names: Sequence[str], factor: Factor, part: Callable[[int], Factor]) -> None:
-        """Record a factor that has the examples of each of `names` in turn. `part(k)` is that of the `k`th."""
-        self.norms.write(names, factor.sq_norms())
-        if (held := self._spare(factor)) is not None:
-            self._kept.update({name: (held, part, k) for k, name in enumerate(names)})
+    def add_group(self, names: Sequence[Sequence[str]], sq_norms: Sequence[Tensor], dtype: torch.dtype) -> None:
+        """Record tensors that each have the examples of some parameters in turn."""
+        self.dtypes.add(dtype)
+        for some, values in zip(names, sq_norms, strict=True):
+            self.norms.write(some, values)
 
     def add_whole(self, name: str, gradient: Tensor) -> None:
         """Record the gradient of a batch of one, which is its only example's."""
@@ -113,9 +113,8 @@ class NormAccumulator:
     def _reduce_wholes(self) -> None:
         wholes, self._wholes, self._whole_bytes = self._wholes, {}, 0
         write_sq_norms(self.norms, wholes)
-        for name, gradient in wholes.items() if self._spare_bytes > 0 else ():
-            if (held := self._spare(_whole(gradient))) is not None:
-                self._kept[name] = held, None, 0
+        for name, gradient in wholes.items() if self.has_room else ():
+            self.spare([name], [gradient], lambda _, gradient=gradient: _whole(gradient))  # type: ignore[misc]
 
     def add(self, name: str, factor: Factor) -> None:
         """Record the sum of all uses of a parameter in one pass."""
@@ -137,8 +136,10 @@ class NormAccumulator:
             self.checker.compare(name, factor.sq_norms(), careful, self.dtype)
         if options.details or name in self.repeated:
             self._add_details(name, factor)
-        if factor.lasting and (held := Held(factor) if is_kept else self._spare(factor)) is not None:
-            self._kept[name] = held, None, 0
+        if factor.lasting and is_kept:
+            self._kept[name] = Held(lambda _: factor, factor.tensors())
+        elif factor.lasting:
+            self.spare([name], factor.tensors(), lambda _: factor)
 
     def _add_details(self, name: str, factor: Factor) -> None:
         options, dots = self.options, None
@@ -154,12 +155,15 @@ class NormAccumulator:
             gram=factor.gram() if options.gram else None,
         )
 
-    def _spare(self, factor: Factor) -> Held | None:
-        if self._spare_bytes <= 0:
-            return None
-        held = Held(factor)
-        self._spare_bytes -= sum([tensor.nbytes for tensor in held.tensors])
-        return held if self._spare_bytes >= 0 else None
+    @property
+    def has_room(self) -> bool:
+        return self._spare_bytes > 0
+
+    def spare(self, names: Iterable[str], tensors: Sequence[Tensor], factor: Callable[[str], Factor]) -> None:
+        """Keep a way to these parameters' factors for a pass that nobody has announced, if `tensors` are small."""
+        self._spare_bytes -= sum([tensor.nbytes for tensor in tensors])
+        if self.has_room:
+            self._kept.update(dict.fromkeys(names, Held(factor, tensors)))
 
     def _take_kept(self, name: str) -> Factor:
         self._reduce_wholes()
@@ -167,10 +171,9 @@ class NormAccumulator:
         self.saw_second_pass = True
         if name not in self._kept:
             raise Unmeasurable(Cause.SECOND_PASS)
-        held, part, member = self._kept.pop(name)
-        if not held.is_intact:
+        if not (held := self._kept.pop(name)).is_intact:
             raise Unmeasurable(Cause.OVERWRITTEN)
-        return held.factor if part is None else part(member)
+        return held.value(name)
 
     def _fits(self, factor: Factor) -> bool:
         return 4 * factor.size * factor.numel <= self.options.max_bytes

@@ -73,7 +73,7 @@ class BackwardPass:
         self._handles: list[Any] = []
         self._inner: dict[int, BackwardPass] = {}
         self._waiting: dict[int, int] = {}
-        self._inbox: dict[int, list[tuple[int, Held]]] = {}
+        self._inbox: dict[int, list[tuple[int, Held[Factor]]]] = {}
         self._reads_error = self.accumulator.options.losses and ports is None
         self._may_fuse = not torch.are_deterministic_algorithms_enabled()
 
@@ -128,7 +128,8 @@ class BackwardPass:
             return
         context, limits, node = self.context, devices.costs(grad.device), self._nodes[use.site.place]
         is_small = grad.nbytes <= limits.groupable
-        if self._reads_error or grad.is_complex() or (limits.fuses and not is_small):
+        may_fuse = limits.fuses and not is_small and grad.numel() > self.maker.size * grad.shape[-1]
+        if self._reads_error or grad.is_complex() or may_fuse:
             self._visit(use.site, grads)
             return
         try:
@@ -243,7 +244,8 @@ class BackwardPass:
         """A factor that must wait for another use outlives the node that made it."""
         try:
             if isinstance(result, Factor):
-                self._inbox.setdefault(place, []).append((output, Held(self.accumulator.lasting(result))))
+                lasting = self.accumulator.lasting(result)
+                self._inbox.setdefault(place, []).append((output, Held(lasting, lasting.tensors())))
                 return
         except Exception as error:
             result = self.accumulator.blame(error, "the fallback")
@@ -257,7 +259,7 @@ class BackwardPass:
             if held := self._inbox.pop(site.place, None):
                 if not all(each.is_intact for _, each in held):
                     raise Unmeasurable(Cause.OVERWRITTEN)
-                factors = [(output, each.factor) for output, each in held] + factors
+                factors = [(output, each.value) for output, each in held] + factors
             if not factors:
                 return _NOTHING
             if leaf is None:

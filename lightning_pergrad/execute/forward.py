@@ -39,7 +39,7 @@ class ForwardTrace:
         self._stance = contextlib.ExitStack()
         self._stance.enter_context(eagerly())
 
-    def replay_calls(self, own: Iterable[Tensor], on_backward: OnBackward, watchful: bool, audit: bool) -> None:
+    def replay_calls(self, own: Sequence[Tensor], on_backward: OnBackward, watchful: bool, audit: bool) -> None:
         self.guard = CallGuard(self.tracer, own, on_backward, watchful, audit)
         self.tracer.tell_first(self.guard)
 

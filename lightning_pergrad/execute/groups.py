@@ -2,21 +2,28 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pergrad.execute import programs
 from lightning_pergrad.execute.accumulator import NormAccumulator
-from lightning_pergrad.factors import Computed, Factor, devices, permute
+from lightning_pergrad.factors import Factor, devices, permute
 from lightning_pergrad.ownership.owners import Owners, memoized
-from lightning_pergrad.plan.groups import DirectUse
+from lightning_pergrad.plan.groups import DirectUse, Kind
 from lightning_pergrad.rules.use import Outputs, Use, padded_apart
 
-#: A use, its node, its output gradient, and what it saved.
-Member = tuple[DirectUse, Any, Tensor, tuple[Tensor, ...]]
+_MOST_LAYOUTS = 64
+
+
+class Member(NamedTuple):
+    use: DirectUse
+    node: Any
+    #: The output's gradient, then the saved tensors that have its rows, then those that serve all rows.
+    tensors: tuple[Any, ...]
 
 
 class GroupedReducer:
@@ -30,7 +37,7 @@ class GroupedReducer:
     def add(self, use: DirectUse, node: Any, grad: Tensor, limits: devices.Costs) -> bool:
         """Take a use. Returns whether it is time to `flush`."""
         saved = use.kind.read(node)
-        self._members.append((use, node, grad, saved))
+        self._members.append(Member(use, node, (grad, *saved)))
         self._accumulator.promise(use.names)
         self._waiting_bytes += grad.nbytes + saved[0].nbytes if saved else grad.nbytes
         return self._waiting_bytes > limits.waiting
@@ -39,53 +46,79 @@ class GroupedReducer:
         members, self._members, self._waiting_bytes = self._members, [], 0
         groups: dict[Hashable, list[Member]] = defaultdict(list)
         for member in members:
-            use, node, grad, saved = member
-            shapes = [tensor if tensor is None else (tensor.shape, tensor.dtype) for tensor in saved]
-            key = use.kind, grad.shape, grad.dtype, grad.device, use.kind.read_settings(node), *shapes
-            groups[key].append(member)
-        for group in groups.values():
-            for part in _worth_joining(group):
+            kind, tensors = member.use.kind, member.tensors
+            layouts = [t if t is None else (t.shape, t.stride(), t.dtype) for t in tensors]
+            groups[kind, tensors[0].device, kind.read_settings(member.node), tuple(layouts)].append(member)
+        for key, group in groups.items():
+            for part in [group] if len(group) == 1 or _is_worth_joining(group[0]) else ([one] for one in group):
                 try:
-                    self._reduce(part)
+                    self._reduce(key, part)
                 except Exception as error:
-                    reason = self._accumulator.blame(error, part[0][0].site.name)
-                    self._accumulator.decline([name for use, *_ in part for name in use.names], reason)
+                    reason = self._accumulator.blame(error, part[0].use.site.name)
+                    self._accumulator.decline([name for member in part for name in member.use.names], reason)
 
-    def _reduce(self, group: list[Member]) -> None:
-        (first, node, grad, _), count, size = group[0], len(group), self._size
-        kind, columns = first.kind, list(zip(*[member[3] for member in group], strict=True))
-        dim = kind.owners.dims[0]
-        grads = grad if count == 1 else torch.cat([member[2] for member in group], dim)
-        tensors: dict[str, Any] = {name: _join(column, dim) for name, column in zip(kind.rows, columns, strict=False)}
-        for name, column in zip(kind.shared, columns[len(kind.rows) :], strict=True):
-            tensors[name] = _for_each_row(column, grad.shape[dim])
-        outputs = Outputs((grads,), {0: _tiled(kind.owners, count, size)}, tensors)
-        self._accumulator.note_dtype(grad.dtype)
-        by_input = zip(*[member[0].names for member in group], strict=True)
-        for (index, shape, transposed), names in zip(kind.inputs, by_input, strict=True):
-            factor = padded_apart(Use(node, index, count * size, outputs), kind.rule)  # type: ignore[arg-type]
-            self._accumulator.add_group(names, factor, functools.partial(_part_of, factor, size, shape, transposed))
+    def _reduce(self, key: Hashable, group: list[Member]) -> None:
+        (use, node, tensors), count = group[0], len(group)
+        if count > 1:
+            tensors = _join(group)
+        if callable(program := use.kind.programs.get((key, count))):
+            norms = program(*tensors)
+        else:
+            norms = self._reduce_by_rule(use.kind, (key, count), node, count, tensors)
+        names = list(zip(*[member.use.names for member in group], strict=True))
+        self._accumulator.add_group(names, norms, tensors[0].dtype)
+        if self._accumulator.has_room:
+            held = [tensor for member in group for tensor in member.tensors if tensor is not None]
+            self._accumulator.spare(sum(names, ()), held, functools.partial(_factor_of, group, self._size))
+
+    def _reduce_by_rule(self, kind: Kind, key: Hashable, node: Any, count: int, tensors: Any) -> Sequence[Tensor]:
+        """The second time that tensors of one layout come, this is recorded. Padded lengths may never come again."""
+
+        def reduce(*tensors: Any) -> list[Tensor]:
+            return [factor.sq_norms() for factor in _factors(kind, node, count, self._size, tensors)]
+
+        if len(kind.programs) > _MOST_LAYOUTS:
+            kind.programs.clear()
+        if kind.programs.get(key) is not True:
+            kind.programs.setdefault(key, True)
+            return reduce(*tensors)
+        norms, kind.programs[key] = programs.record(reduce, tensors)
+        return norms
 
 
-def _worth_joining(group: list[Member]) -> Iterator[list[Member]]:
+def _factors(kind: Kind, node: Any, count: int, size: int, tensors: Sequence[Any]) -> list[Factor]:
+    """For each input, a factor with the examples of `count` uses in turn."""
+    saved = dict(zip((*kind.rows, *kind.shared), tensors[1:], strict=True))
+    outputs = Outputs(tensors[:1], {0: _tiled(kind.owners, count, size)}, saved)
+    return [padded_apart(Use(node, index, count * size, outputs), kind.rule) for index, *_ in kind.inputs]  # type: ignore[arg-type]
+
+
+def _factor_of(group: list[Member], size: int, name: str) -> Factor:
+    use, node, tensors = next(member for member in group if name in member.use.names)
+    position = list(use.names).index(name)
+    factor, (_, shape, transposed) = _factors(use.kind, node, 1, size, tensors)[position], use.kind.inputs[position]
+    return permute(factor, shape, range(len(shape))[::-1]) if transposed else factor
+
+
+def _is_worth_joining(member: Member) -> bool:
     """Joining copies the tensors. It takes those that have the output's rows, and is for small ones only."""
-    use, _, grad, saved = group[0]
-    rows, dim = saved[: len(use.kind.rows)], use.kind.owners.dims[0]
+    (grad, *rows), dim = member.tensors[: 1 + len(member.use.kind.rows)], member.use.kind.owners.dims[0]
+    if grad.nbytes + sum([tensor.nbytes for tensor in rows]) > devices.costs(grad.device).groupable:
+        return False
     have_rows = all(tensor.ndim > dim and tensor.shape[dim] == grad.shape[dim] for tensor in rows)
-    aligned = have_rows and (len(rows) != 1 or rows[0].ndim == grad.ndim)
-    if aligned and grad.nbytes + sum([tensor.nbytes for tensor in rows]) <= devices.costs(grad.device).groupable:
-        yield group
-    else:
-        yield from ([member] for member in group)
+    return have_rows and (len(rows) != 1 or rows[0].ndim == grad.ndim)
 
 
-def _join(column: Sequence[Tensor], dim: int) -> Tensor:
-    return column[0] if len(column) == 1 else torch.cat(list(column), dim)
+def _join(group: list[Member]) -> tuple[Any, ...]:
+    kind, columns = group[0].use.kind, list(zip(*[member.tensors for member in group], strict=True))
+    dim, split = kind.owners.dims[0], 1 + len(kind.rows)
+    shared = [_for_each_row(column, columns[0][0].shape[dim]) for column in columns[split:]]
+    return *[torch.cat(column, dim) for column in columns[:split]], *shared
 
 
 def _for_each_row(column: Sequence[Tensor | None], rows: int) -> Tensor | None:
     """What served all rows of each use, such as batch norm's statistics, repeated for those rows."""
-    if len(column) == 1 or column[0] is None or not column[0].numel():
+    if column[0] is None or not column[0].numel():
         return column[0]
     return torch.stack(column).repeat_interleave(rows, 0)  # type: ignore[arg-type]
 
@@ -93,14 +126,3 @@ def _for_each_row(column: Sequence[Tensor | None], rows: int) -> Tensor | None:
 @memoized
 def _tiled(owners: Owners, count: int, size: int) -> Owners:
     return Owners(np.concatenate([owners.ids + k * size for k in range(count)], owners.dims[0]))
-
-
-def _part_of(factor: Factor, size: int, shape: tuple[int, ...], transposed: bool, member: int) -> Factor:
-    """The factor of one member's parameter."""
-
-    def compute(examples: slice) -> Tensor:
-        own = range(member * size, (member + 1) * size)[examples]
-        return factor.dense(slice(own.start, own.stop))
-
-    own = factor if factor.size == size else Computed(compute, size, factor.numel, factor.tensors())
-    return permute(own, shape, range(len(shape))[::-1]) if transposed else own

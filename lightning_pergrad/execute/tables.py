@@ -1,7 +1,9 @@
 """Tables on the device with a row for each parameter."""
 
 import functools
+import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
@@ -13,6 +15,8 @@ from lightning_pergrad import torch_compat
 from lightning_pergrad.factors import squared_norm
 from lightning_pergrad.factors.base import is_short, wide_dtype
 from lightning_pergrad.factors.devices import on_device
+
+_KIND = operator.attrgetter("dtype", "device", "layout")
 
 
 class NamedRows:
@@ -26,8 +30,7 @@ class NamedRows:
 
     def write(self, names: Sequence[str], values: Tensor) -> None:
         """Give each name its part of the flat `values`, in place of any that it had."""
-        for row, name in enumerate(names, self._count):
-            self.rows[name] = row
+        self.rows.update(zip(names, itertools.count(self._count)))
         self._pieces.append(values)
         self._count += len(names)
 
@@ -62,10 +65,11 @@ def on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
 def write_sq_norms(table: NamedRows, tensors: dict[str, Tensor]) -> None:
     """Write the squared norm of each tensor. A GPU takes all of one dtype in one launch."""
     alike: dict[Hashable, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in tensors.items():
-        count = tensor.numel()
-        together = count and is_short(count, tensor) and not tensor.is_sparse and not tensor.is_complex()
-        alike[(tensor.dtype, tensor.device) if together else None][name] = tensor
+    kinds, counts = set(map(_KIND, tensors.values())), list(map(Tensor.numel, tensors.values()))
+    if len(kinds) == 1 and min(counts) and _goes_together(next(iter(tensors.values())), max(counts)):
+        alike[kinds.pop()] = tensors
+    for (name, tensor), count in () if alike else zip(tensors.items(), counts, strict=True):
+        alike[_KIND(tensor) if count and _goes_together(tensor, count) else None][name] = tensor
     for key, named in alike.items():
         values = list(named.values())
         if key is None:
@@ -73,3 +77,7 @@ def write_sq_norms(table: NamedRows, tensors: dict[str, Tensor]) -> None:
         else:
             norms = torch_compat.foreach_norm(values, 2, dtype=wide_dtype(values[0]))
             table.write(list(named), torch.stack(norms).square_())
+
+
+def _goes_together(tensor: Tensor, count: int) -> bool:
+    return is_short(count, tensor) and not tensor.is_sparse and not tensor.is_complex()

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_pergrad.factors.devices import costs
 
+T = TypeVar("T")
 # A float32 norm on a CPU loses digits over millions of terms, so long vectors are summed in runs.
 _RUN = 1 << 12
 # MKL spreads a dot product over enough accumulators for longer ones.
@@ -169,14 +171,14 @@ class Fusable(Factor):
         return total
 
 
-class Held:
-    """A factor that waits while other code runs, which could write to the tensors that it holds."""
+class Held(Generic[T]):
+    """A `value` that waits while other code runs, which could write to the `tensors` behind it."""
 
-    __slots__ = ("factor", "tensors", "versions")
+    __slots__ = ("tensors", "value", "versions")
 
-    def __init__(self, factor: Factor) -> None:
-        self.factor, self.tensors = factor, factor.tensors()
-        self.versions = [tensor._version for tensor in self.tensors]
+    def __init__(self, value: T, tensors: Sequence[Tensor]) -> None:
+        self.value, self.tensors = value, tensors
+        self.versions = [tensor._version for tensor in tensors]
 
     @property
     def is_intact(self) -> bool:

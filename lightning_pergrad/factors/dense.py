@@ -45,7 +45,7 @@ class Summed(Factor):
     def dense(self, examples: slice) -> Tensor:
         terms = [cut(term, examples) for term in self.terms]
         if len(terms) > 1 and self.dims:
-            sums = with_triton("summed_products", terms[0], terms[1:], self.dims)
+            sums = with_triton("summed_products", terms[0], self.dims, *terms[1:])
             if sums is not None:
                 return sums
         parts = spans(terms[0].shape[0], math.prod(terms[0].shape[1:]) * (len(terms) > 1), self.device)

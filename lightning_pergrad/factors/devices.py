@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def with_triton(kernel: str, first: Tensor, *arguments: Any) -> Tensor | None:
     """The result of one of `triton_kernels`, or `None` where Triton is missing or cannot build it."""
     if not first.is_cuda or kernel in _broken_kernels or type(first) is not Tensor:
         return None
+    if has_torch_function_unary(first):  # A recorded reduction has the launch as one call.
+        return handle_torch_function(with_triton, (first,), kernel, first, *arguments)
     try:
         function = getattr(importlib.import_module("lightning_pergrad.factors.triton_kernels"), kernel)
         return function(first, *arguments)  # type: ignore[no-any-return]

@@ -6,7 +6,6 @@ A function returns `None` for tensors that its kernel does not take.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -153,7 +152,7 @@ def conv_sq_norms(inputs: Tensor, grads: Tensor, conv: Any) -> Tensor | None:
     return out.sum(1)
 
 
-def summed_products(grads: Tensor, others: Sequence[Tensor], dims: tuple[int, ...]) -> Tensor | None:
+def summed_products(grads: Tensor, dims: tuple[int, ...], *others: Tensor) -> Tensor | None:
     """`Summed`'s gradients, where `dims` are the first or the last after the examples'."""
     (inputs, *statistics), size = others, grads.shape[0]
     positions = math.prod([grads.shape[dim] for dim in dims])

@@ -67,7 +67,8 @@ class Driver:
             self.run.skip()
 
     def before_zero_grad(self) -> None:
-        if self.automatic:
+        if self.automatic:  # The forward pass is over.
+            self.run.pause()
             self.run.restart()
 
     def before_backward(self, loss: Tensor) -> None:

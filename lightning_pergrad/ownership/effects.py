@@ -61,8 +61,9 @@ class Effect(NamedTuple):
 
 #: By guard, and by the outline of a guard. `None` stands for a call that must always be traced.
 EFFECTS: dict[Hashable, Effect | None] = {}
-#: For calls that give one tensor: its state and the call's nodes, or nothing if the call is idle.
-QUICK_EFFECTS: dict[Hashable, tuple[State, CallNodes | None] | tuple[()]] = {}
+#: For calls that give a tensor or a tuple of them: their states and the call's nodes, or nothing if the call is idle.
+QUICK_EFFECTS: dict[Hashable, tuple[Any, CallNodes | None] | tuple[()]] = {}
+_UNQUICK = PLAIN_TYPES | {slice}
 forget_with(EFFECTS.clear)
 forget_with(QUICK_EFFECTS.clear)
 _sizes = {"last": 0, "growth": 0}
@@ -84,10 +85,15 @@ def distrust(nodes: Collection[CallNodes]) -> None:
 
 def make_quick(key: Guard, effect: Effect, result: Any) -> None:
     """`key` has a call's arguments as they are, unless they are tensors whose states were known."""
-    parts = [item for part in key for item in (part if isinstance(part, tuple) else [part])]
-    is_plain = not any(isinstance(item, Tensor | tuple | slice) for item in parts)
-    if is_plain and type(result) is Tensor and effect.counted is None and (state := effect.outputs[0]) is not None:
-        QUICK_EFFECTS[key] = () if effect.is_idle else (state, effect.nodes)
+    parts, outputs = key[2:], effect.outputs
+    if not _UNQUICK.isdisjoint(map(type, parts)) or effect.counted is not None or None in outputs:
+        return
+    if not all(type(item) is int for part in parts if type(part) is tuple for item in part):
+        return
+    if type(result) is Tensor:
+        QUICK_EFFECTS[key] = () if effect.is_idle else (outputs[0], effect.nodes)
+    elif type(result) is tuple and len(result) == len(outputs) and not effect.is_idle:
+        QUICK_EFFECTS[key] = outputs, effect.nodes
 
 
 def of_another_size(key: Guard) -> Effect | None:
@@ -95,8 +101,10 @@ def of_another_size(key: Guard) -> Effect | None:
     return None if key in EFFECTS else EFFECTS.get(_outline(key, False)) or EFFECTS.get(_outline(key, True))
 
 
-def resize(like: Effect, key: Guard, results: Sequence[Any]) -> Effect | None:
+def resize(like: Effect, key: Guard, results: Sequence[Any], args: Sequence[Any]) -> Effect | None:
     """Record the effect of a call that has the outline of another and has given `results`, if it holds for them."""
+    if like.is_idle and not (args and results[0] is args[0]):
+        return None
     source = next((part.label for part in key if type(part) is State), None)
     outputs = []
     for old, result in zip(like.outputs, results, strict=False):
@@ -135,11 +143,7 @@ def record(
     if isinstance(known, Effect) and effect is not None and _findings(known) != _findings(effect):
         forget()
         raise RuntimeError(f"a replayed call of {function.__name__} had other owners than tracing finds")
-    if (
-        effect is not None
-        and not effect.is_idle
-        and _holds_at_any_size(function, effect, activity, inputs, tracer.size)
-    ):
+    if effect is not None and _holds_at_any_size(function, effect, activity, inputs, tracer.size):
         EFFECTS[_outline(key, effect.is_view)] = effect
     return effect
 
@@ -174,6 +178,8 @@ def _effect(
 
 def _holds_at_any_size(function: Any, effect: Effect, activity: Activity, inputs: Sequence[State], size: int) -> bool:
     """Operators go by the names of dimensions and not by their sizes, except for views and those that route rows."""
+    if effect.is_idle:
+        return True
     states, records = [*inputs, *filter(None, effect.outputs)], effect.nodes.records() if effect.nodes else []
     owners = [state.owners for state in states] + [value.owners for each in records for _, value in each.values]
     if any(each.ids.size > size for each in owners) or any(state.label.ramp for state in states) or effect.counted:

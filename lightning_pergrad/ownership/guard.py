@@ -6,7 +6,7 @@ traced, so a step may leave the beaten path anywhere.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -26,10 +26,15 @@ from lightning_pergrad.ownership.storages import PLAIN_TYPES
 from lightning_pergrad.ownership.tracer import Tracer, flatten
 from lightning_pergrad.torch_compat import is_autocasting, is_transforming, next_node_number, saved_tensor_hooks
 
+_ATTRIBUTES = (
+    "shape ndim dtype device layout requires_grad grad grad_fn is_leaf is_cuda is_cpu is_sparse is_nested nbytes"
+)
+_QUESTIONS = "size dim numel stride is_contiguous is_floating_point is_complex element_size __len__"
 #: These run no operator.
-_IDLE = frozenset(
-    {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda")}
-    | {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous, Tensor.is_floating_point}
+IDLE = frozenset(
+    {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()}
+    | {getattr(Tensor, name) for name in _QUESTIONS.split()}
+    | {Tensor.grad.__set__, torch.numel, torch.is_floating_point, torch.is_complex, torch_compat.set_grad_enabled}  # type: ignore[union-attr]
 )
 #: These have slices or lists of tensors among their arguments, or tell equal tensors from identical ones.
 _INTRICATE = frozenset({Tensor.__getitem__, torch.cat, torch.stack, F.multi_head_attention_forward})
@@ -55,7 +60,7 @@ class CallGuard(TorchFunctionMode):
     """
 
     def __init__(
-        self, tracer: Tracer, own: Iterable[Tensor], on_backward: OnBackward, watchful: bool, audit: bool
+        self, tracer: Tracer, own: Sequence[Tensor], on_backward: OnBackward, watchful: bool, audit: bool
     ) -> None:
         super().__init__()
         effects.make_room()
@@ -90,7 +95,7 @@ class CallGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         # This runs between the model's operators, with cold caches, and each line of Python shows in a step's time.
         # So the commonest calls have a guard that is built in C: each argument's type, and its state or else itself.
-        if func in _IDLE:
+        if func in IDLE:
             return func(*args, **kwargs) if kwargs else func(*args)
         if func in _INTRICATE:
             return self._call(None, func, args, kwargs or {})
@@ -105,8 +110,13 @@ class CallGuard(TorchFunctionMode):
             return self._call(key, func, args, kwargs or {})
         result = func(*args, **kwargs) if kwargs else func(*args)
         if quick:
-            self._known[identity := id(result)], nodes = quick
-            self._references[identity] = ref(result, partial(self._forget, identity))
+            state, nodes = quick
+            if type(result) is Tensor:
+                self._known[identity := id(result)] = state
+                self._references[identity] = ref(result, partial(self._forget, identity))
+            else:
+                for tensor, own in zip(result, state, strict=True):
+                    self.states.set(tensor, own)
             self._log += nodes, next_node_number()
         return result
 
@@ -135,14 +145,14 @@ class CallGuard(TorchFunctionMode):
             result = func(*args, **kwargs)
         try:
             results = [result] if type(result) is Tensor else flatten(result)
-            if (effect := effect or effects.resize(like, key, results)) is not None:
+            if (effect := effect or effects.resize(like, key, results, args)) is not None:
                 self._replay(effect, results, args, kwargs)
                 if quick_key is not None:
                     effects.make_quick(quick_key, effect, result)
         except Exception as error:
             self.tracer.fail(error)
-        # A view changes nothing, so one that turns out to have other owners at this size is simply made again.
-        return self._trace(key, func, args, kwargs) if effect is None and like.is_view else result
+        # A view or a cast changes nothing, so one that turns out otherwise at this size is simply made again.
+        return self._trace(key, func, args, kwargs) if effect is None and (like.is_view or like.is_idle) else result
 
     def _prepare(self, with_gradients: bool, args: Any, kwargs: Any) -> None:
         """A custom function runs without gradients, and then gives its outputs a node that no call has made."""

@@ -1,8 +1,9 @@
 """All that a guard needs to know of a tensor, as one interned object that is found by the tensor's identity."""
 
 import functools
+import operator
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +53,10 @@ class State:
 
 
 _states: dict[tuple[Any, ...], State] = {}
+_own_states: dict[tuple[Any, ...], list[State]] = {}
 forget_with(_states.clear)
+forget_with(_own_states.clear)
+_LAYOUT = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 def state_of(tensor: Tensor, known: Label, is_window: bool = False) -> State:
@@ -71,17 +75,20 @@ class TensorStates:
         #: By `id`. A tensor's weak reference takes its entry out when it dies, before the id can be used again.
         self.known: dict[int, State] = {}
         self.references: dict[int, weakref.ref[Tensor]] = {}
+        self._own: dict[int, Tensor] = {}
 
     def set(self, tensor: Tensor, state: State) -> None:
         self.known[id(tensor)] = state
         self.references[id(tensor)] = weakref.ref(tensor, functools.partial(self.known.pop, id(tensor)))
 
-    def declare(self, tensors: Iterable[Tensor]) -> None:
+    def declare(self, tensors: Sequence[Tensor]) -> None:
         """Add the model's own tensors in one go, which is far cheaper than one by one between its operators."""
-        own = label()
-        for tensor in tensors:
-            if type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested:
-                self.set(tensor, state_of(tensor, own))
+        tensors = [t for t in tensors if type(t) in PLAIN_TYPES and t.layout is torch.strided and not t.is_nested]
+        layouts = (*map(_LAYOUT, tensors), *map(Tensor.stride, tensors), *map(Tensor.storage_offset, tensors))
+        if (states := _own_states.get(layouts)) is None:
+            states = _own_states[layouts] = [state_of(tensor, label()) for tensor in tensors]
+        self._own.update(zip(map(id, tensors), tensors, strict=True))
+        self.known.update(zip(map(id, tensors), states, strict=True))
 
     def learn(self, tensor: Tensor) -> State:
         """Work out a tensor's state from its storage's label."""
@@ -100,6 +107,7 @@ class TensorStates:
         with torch_compat.without_function_modes():
             for identity in list(self.known if identities is None else identities):
                 if identity in self.known:
-                    if (tensor := self.references.pop(identity)()) is not None:
+                    reference = self.references.pop(identity, None)
+                    if (tensor := reference() if reference else self._own[identity]) is not None:
                         self.publish(tensor)
                     self.known.pop(identity, None)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_pergrad import torch_compat
@@ -27,6 +27,8 @@ class Kind:
     #: Reads a node's `rows` and then its `shared` tensors.
     read: Callable[[Any], Any]
     read_settings: Callable[[Any], Hashable]
+    #: For each layout of those tensors: their recorded reduction, `None` if there is none, or `True` if it is new.
+    programs: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class DirectUse(NamedTuple):

@@ -38,7 +38,7 @@ def check_kernels(device, dtype):
         wide = grads.double()
         terms = wide * inputs, wide * inputs * rstd, wide * (inputs - mean) * rstd
         for count, want in enumerate(terms, 1):
-            assert_close(kernels.summed_products(grads, (inputs, rstd, mean)[:count], dims), want.sum(dims))
+            assert_close(kernels.summed_products(grads, dims, *(inputs, rstd, mean)[:count]), want.sum(dims))
 
 
 def test_the_kernels_in_the_interpreter():
