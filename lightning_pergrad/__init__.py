@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lightning_pergrad.integration.callback import PerGradCallback
     from lightning_pergrad.monitor.loop import Monitor
     from lightning_pergrad.monitor.measurement import Measurement
+    from lightning_pergrad.ownership.declared import keeps_examples_apart
     from lightning_pergrad.rules import Decline, Use, register_rule
     from lightning_pergrad.tracking.noise_scale import NoiseScale
     from lightning_pergrad.tracking.outliers import Outlier
@@ -28,6 +29,7 @@ __all__ = [
     "Use",
     "capture",
     "jacobian",
+    "keeps_examples_apart",
     "register_rule",
     "verify",
 ]
@@ -46,6 +48,7 @@ _HOMES = {
     "Use": "rules",
     "capture": "api.capture",
     "jacobian": "api.jacobian",
+    "keeps_examples_apart": "ownership.declared",
     "register_rule": "rules",
     "verify": "api.verify",
 }

@@ -19,9 +19,17 @@ class Cause(enum.Enum):
     )
     UNOWNED_ROWS = "some of its rows belong to no one example. Exclude it, or apply it before the rows are mixed"
     POOLED = "it is used after the examples were pooled, so no example has a gradient of its own. Exclude it"
+    FUSED = (
+        "a custom function computes the loss from it in one piece, which hides each example's part. Use an unfused "
+        "loss, or exclude it"
+    )
     APART = "it is used apart from every example. Add that term to the loss before the loss is watched, or exclude it"
     NOISE = "it is applied to noise whose rows belong to no one example. Exclude it"
     COMPLEX = "it works on complex numbers, which are not supported. Exclude it"
+    FLOAT8 = (
+        "its gradient is rounded to float8 with one scale for the batch, so it is no sum over examples. Exclude it, "
+        "or keep that layer in bfloat16 with torchao's module_filter_fn"
+    )
     NO_RULE = "{}, and the fallback is off. Pass fallback=True, or give it a rule with register_rule"
     BAD_RULE = "{}. Correct the rule"
     UNSAFE_BACKWARD = "it cannot be run once for each example, as {}. Give it a rule with register_rule"
@@ -36,7 +44,7 @@ class Cause(enum.Enum):
         "an input or gradient of one of its uses was overwritten during the backward pass. Have the hook or custom "
         "function that does so work on a copy"
     )
-    TOO_LARGE = "it is used more than once, and holding one use's gradients would take {}. Use a smaller batch"
+    TOO_LARGE = "it is used more than once, and holding its gradients would take {}. Use a smaller batch, or exclude it"
     WRONG_SUM = (
         "its shares do not sum to its gradient: a hook, a custom backward that is not linear, or an unseen use changed "
         "it. Make that change after the backward pass, or exclude it"

@@ -1,6 +1,7 @@
 """`pergrad samples`."""
 
 import argparse
+import csv
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ def print_samples(arguments: Sequence[str]) -> None:
     try:
         path = find_table(options.log_dir)
         rows = list(itertools.islice(formats.read_samples(path), options.top))
+    except csv.Error as error:
+        parser.exit(1, f"pergrad samples: {path} is damaged: {error}.\n")
     except (OSError, ValueError) as error:
         parser.exit(1, f"pergrad samples: {error}\n")
     print(f"{path}\n{table(rows)}")

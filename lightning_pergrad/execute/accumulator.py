@@ -116,8 +116,8 @@ class NormAccumulator:
         for name, gradient in wholes.items() if self.has_room else ():
             self.spare([name], [gradient], lambda _, gradient=gradient: _whole(gradient))  # type: ignore[misc]
 
-    def add(self, name: str, factor: Factor) -> None:
-        """Record the sum of all uses of a parameter in one pass."""
+    def add(self, name: str, factor: Factor, uses: Sequence[Factor] = ()) -> None:
+        """Record the sum of all `uses` of a parameter in one pass."""
         if name in self.uncovered:
             return
         options, is_checked = self.options, name in self.checker.names
@@ -126,7 +126,7 @@ class NormAccumulator:
             factor = _formed(factor)
         self._due.add(name)
         if is_checked:
-            self.checker.expect(name, factor)
+            self.checker.expect(name, factor, uses or [factor])
         if name in self.measured:
             factor = combine([self._take_kept(name), factor])
         self.measured[name] = None
@@ -180,9 +180,13 @@ class NormAccumulator:
 
     def lasting(self, factor: Factor) -> Factor:
         """`factor` in a form that needs no autograd node."""
-        if not factor.lasting and not self._fits(factor):
+        return factor if factor.lasting else self.formed(factor)
+
+    def formed(self, factor: Factor) -> Factor:
+        """`factor` as the gradients themselves, if they fit."""
+        if not self._fits(factor):
             raise Unmeasurable(Cause.TOO_LARGE, in_bytes(4 * factor.size * factor.numel))
-        return factor if factor.lasting else _formed(factor)
+        return _formed(factor)
 
     def read_grads_later(self, leaves: Mapping[str, Tensor]) -> None:
         """When the pass has ended, the `.grad` of these leaves will be the sum of their shares."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from lightning_pergrad.execute.losses import ExampleLosses
 from lightning_pergrad.execute.uses import FactorMaker, Outcome
 from lightning_pergrad.factors import Factor, Outer, combine, devices, permute
 from lightning_pergrad.factors.base import Held
+from lightning_pergrad.factors.combined import Sum
 from lightning_pergrad.ownership.owners import Owners
 from lightning_pergrad.plan.cache import Analysis
 from lightning_pergrad.plan.graph import Edge, Leaf
@@ -220,7 +221,7 @@ class BackwardPass:
                 target, result = self.plan.sites[route.place], outcome.results.get(route.input)
                 if isinstance(result, Reason):
                     where = "" if result.cause is Cause.FAILED else result.where or operation_name(site.name)
-                    self.accumulator.decline(self.names(route.leaves), result._replace(where=where))
+                    self._decline(route.leaves, result._replace(where=where))
                     result = None
                 elif result is not None and route.transposed:
                     result = self._transposed(site, route, result)
@@ -240,17 +241,35 @@ class BackwardPass:
         left = self._waiting[site.place] = self._waiting.get(site.place, site.expected) - 1
         return not left
 
-    def _hold(self, place: int, output: int, result: Factor | Reason, leaves: Iterable[Leaf]) -> None:
+    def _hold(self, place: int, output: int, result: Factor | Reason, leaves: Collection[Leaf]) -> None:
         """A factor that must wait for another use outlives the node that made it."""
+        if self.accumulator.uncovered and self.accumulator.uncovered.keys() >= set(self.names(leaves)):
+            return
         try:
             if isinstance(result, Factor):
                 lasting = self.accumulator.lasting(result)
-                self._inbox.setdefault(place, []).append((output, Held(lasting, lasting.tensors())))
+                (held := self._inbox.setdefault(place, [])).append((output, Held(lasting, lasting.tensors())))
+                self._bound(held)
                 return
         except Exception as error:
             result = self.accumulator.blame(error, "the fallback")
         assert isinstance(result, Reason)
-        self.accumulator.decline(self.names(leaves), result)
+        self._decline(leaves, result)
+
+    def _bound(self, held: list[tuple[int, Held[Factor]]]) -> None:
+        """A head that is applied in chunks to save memory must not have all of its chunks' gradients kept."""
+        later = sum([tensor.nbytes for _, each in held[1:] for tensor in each.tensors]) if len(held) & 3 == 2 else 0
+        if later > self.accumulator.options.max_bytes and all(k == held[0][0] and each.is_intact for k, each in held):
+            output, factors = held[0][0], [each.value for _, each in held]
+            held.clear()
+            formed = self.accumulator.formed(Sum(factors))
+            held.append((output, Held(formed, formed.tensors())))
+
+    def _decline(self, leaves: Collection[Leaf], reason: Reason) -> None:
+        if reason.cause is Cause.UNTRACED:  # A raw kernel's result looks like data from outside.
+            hidden = Reason(Cause.LOST, "a custom function computes its result out of PyTorch's sight")
+            self.accumulator.decline(self.names(self.plan.behind_custom_code.intersection(leaves)), hidden)
+        self.accumulator.decline(self.names(leaves), reason)
 
     def _settle(self, site: Site, factors: list[tuple[int, Factor]]) -> Outcome:
         """Every use of a leaf or of a batch-free node has reported: add them up, and record or pass on the sum."""
@@ -267,7 +286,7 @@ class BackwardPass:
                 return self._attempt(site, self.maker.through, sums)
             factor = combine([factor for _, factor in factors])
             if isinstance(leaf, str):
-                self.accumulator.add(leaf, factor)
+                self.accumulator.add(leaf, factor, [factor for _, factor in factors])
             else:
                 self.exported.results[leaf] = self.accumulator.lasting(factor)
         except Exception as error:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_pergrad.execute.tables import NamedRows, on_one_device
 from lightning_pergrad.factors import Dense, Factor, Scattered, squared_norm
+from lightning_pergrad.factors.base import add_up
 from lightning_pergrad.plan.plan import Plan, Signature
 from lightning_pergrad.reasons import Cause, Reason
 
@@ -72,6 +73,11 @@ def tolerance(dtype: torch.dtype, on_gpu: bool, roundings: int = 4) -> float:
     return max(1e-3, roundings * torch.finfo(torch.float16 if on_gpu and dtype == torch.float32 else dtype).eps)
 
 
+def _rounding(dtype: torch.dtype, on_gpu: bool) -> float:
+    """The error of a long sum, relative to the root of its terms' squares."""
+    return 64 * torch.finfo(dtype).eps if dtype.itemsize > 2 and not on_gpu else tolerance(dtype, on_gpu) / 2
+
+
 class Checker:
     """Checks the parameters of one batch. With `keeps_sums`, it keeps the small ones' sums of shares."""
 
@@ -79,8 +85,8 @@ class Checker:
         self.names: set[str] = set()
         self.sums: dict[str, Tensor] = {}
         self._keeps_sums = keeps_sums
-        self._expected: dict[str, Factor] = {}
-        self._gaps: list[tuple[str, Tensor]] = []
+        self._expected: dict[str, tuple[Factor, Tensor]] = {}
+        self._gaps: list[tuple[str, Tensor, Tensor]] = []
         self._claims: list[tuple[str, Finding | Reason, Tensor]] = []
 
     def check(self, names: Iterable[str]) -> None:
@@ -90,14 +96,16 @@ class Checker:
         """These parameters must be left out if `flag`, which is on the device, is true."""
         self._claims += [(name, reason, flag) for name in names]
 
-    def expect(self, name: str, factor: Factor) -> None:
+    def expect(self, name: str, factor: Factor, uses: Sequence[Factor]) -> None:
         """The parameter's next gradient must be the sum of `factor`. A sparse one is summed once that is known."""
-        self._expected[name] = factor if isinstance(factor, Scattered) else Dense(factor.total()[None])
+        terms = add_up(use.sq_terms(alone=len(uses) == 1) for use in uses)
+        self._expected[name] = factor if isinstance(factor, Scattered) else Dense(factor.total()[None]), terms
 
     def arrive(self, name: str, gradient: Tensor) -> None:
-        if (factor := self._expected.pop(name, None)) is not None:
+        if name in self._expected:
+            factor, terms = self._expected.pop(name)
             total = factor.total_like(gradient).to(gradient.device)
-            self._gaps.append((name, squared_norm(total - gradient)))
+            self._gaps.append((name, squared_norm(total - gradient), terms))
             if self._keeps_sums and total.numel() <= _SMALL and not total.is_sparse:
                 self.sums[name] = total + self.sums.get(name, 0)
 
@@ -108,15 +116,17 @@ class Checker:
 
     def judge(self, sq_norms: NamedRows, measured: Sequence[str], dtype: torch.dtype) -> list[Findings]:
         """The findings since the last call, if there are any."""
-        claims, gaps = self._claims, [(name, gap) for name, gap in self._gaps if name in sq_norms.rows]
+        claims, gaps = self._claims, [gap for gap in self._gaps if gap[0] in sq_norms.rows]
         self._claims, self._gaps = [], []
         flags = [torch.stack(on_one_device([flag for *_, flag in claims]))] if claims else []
-        if names := [name for name, _ in gaps]:
+        if names := [name for name, *_ in gaps]:
             everyone = [name for name in measured if name in sq_norms.rows] or names
             scales, largest = sq_norms.read(names).sqrt().sum(1), sq_norms.read(everyone).sqrt().sum(1).max()
-            distances = torch.stack([gap.to(scales.device) for _, gap in gaps]).sqrt()
+            distances = torch.stack([gap.to(scales) for _, gap, _ in gaps]).sqrt()
+            terms = torch.stack([each.to(scales) for *_, each in gaps]).sqrt()
             # A gradient that cancels within each example is rounding noise, and is judged on the scale of the largest.
-            allowed = (tolerance(dtype, scales.is_cuda) * scales + 1e-6 * largest) * (scales > 0) + 1e-18
+            rounding = _rounding(dtype, scales.is_cuda) * terms + 1e-6 * largest
+            allowed = (tolerance(dtype, scales.is_cuda) * scales + rounding) * (scales > 0) + 1e-18
             # One that overflowed says nothing about its shares.
             flags += (distances > allowed) & distances.isfinite(), (scales > 0) & (distances + scales).isfinite()
         of_sums = [(name, claim) for claim in (Reason(Cause.WRONG_SUM), Finding.CONCLUSIVE) for name in names]

@@ -14,6 +14,7 @@ from lightning_pergrad.ownership.guard import CallGuard, OnBackward
 from lightning_pergrad.ownership.records import NodeRecord
 from lightning_pergrad.ownership.tracer import Tracer, eagerly
 from lightning_pergrad.reasons import Cause, Unmeasurable
+from lightning_pergrad.rules.kernels import declare_known_functions
 
 #: A replayed call may leave these without a record: cached casts, and views whose base was written to.
 _UNRECORDED = frozenset({"ToCopyBackward0", "AsStridedBackward0", "torch::autograd::AccumulateGrad"})
@@ -27,6 +28,7 @@ class ForwardTrace:
     """
 
     def __init__(self, batch: Batch, bare: bool) -> None:
+        declare_known_functions()
         self.tracer = Tracer(batch.size, batch.dim if bare and not batch.fields else None)
         self.guard: CallGuard | None = None
         #: Whether records had to be read, because the step was like none before it.
@@ -60,7 +62,7 @@ class ForwardTrace:
 
     def note(self, tensor: Tensor) -> Label:
         """Record the owners of a tensor at which a backward pass will start."""
-        self.tracer.note(tensor) if self.guard is None else self.guard.note_root(tensor)
+        self.tracer.note(tensor) if self.guard is None else self.guard.read(tensor)
         return self.tracer.labels[tensor]
 
     def signature(self, nodes: Sequence[Any]) -> Hashable:

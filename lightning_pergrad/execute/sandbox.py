@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,14 @@ from torch.utils._pytree import tree_leaves
 from lightning_pergrad.reasons import Cause, Unmeasurable
 
 _ENGINE_ENTRIES = (torch.autograd.backward, Tensor.backward)
+#: Through these, a tensor's memory goes to a kernel that the dispatcher does not see.
+_EXITS = frozenset(
+    {Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.untyped_storage, Tensor.storage}
+    | {Tensor.__cuda_array_interface__.__get__}
+)
+_OWN = ("aten", "prim", "prims", "profiler")
+_TRUSTED = frozenset({"torch", "numpy", "optree", *sys.stdlib_module_names})
+_RAW_KERNEL = "its backward hands memory to a kernel that PyTorch does not see"
 
 
 class _Context:
@@ -50,6 +59,8 @@ class _OwnMemoryOnly(TorchDispatchMode):
             raise Unmeasurable(Cause.UNSAFE_BACKWARD, "its backward talks to other processes")
         if kwargs.get("generator") is not None:
             raise Unmeasurable(Cause.UNSAFE_BACKWARD, "its backward draws from a random generator of its own")
+        if func.namespace not in _OWN and any(id(storage) not in self.fresh for storage in _storages((args, kwargs))):
+            raise Unmeasurable(Cause.UNSAFE_BACKWARD, _RAW_KERNEL)  # Its schema may not own up to what it writes.
         for position, formal in enumerate(func._schema.arguments):
             if formal.alias_info is not None and formal.alias_info.is_write:
                 written = args[position] if position < len(args) else kwargs.get(formal.name)
@@ -65,13 +76,33 @@ def _storages(values: Any) -> list[Any]:
     return [t.untyped_storage() for t in tree_leaves(values) if isinstance(t, Tensor) and t.layout is torch.strided]
 
 
-class _NoAccumulation(TorchFunctionMode):
+class _PlainTorchOnly(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ENGINE_ENTRIES:
             raise Unmeasurable(Cause.UNSAFE_BACKWARD, "its backward runs a backward pass of its own")
+        if func in _EXITS:
+            raise Unmeasurable(Cause.UNSAFE_BACKWARD, _RAW_KERNEL)
         if getattr(func, "__name__", "") == "__set__":
             raise Unmeasurable(Cause.UNSAFE_BACKWARD, "its backward assigns to a tensor's data or gradient")
         return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _without_extensions() -> Iterator[None]:
+    """A C++ extension takes tensors without any mode being told. Only a profiler hears of the call before it runs."""
+
+    def refuse(_: Any, event: str, function: Any) -> None:
+        home = getattr(function, "__module__", None) if event == "c_call" else None
+        if home is not None and home.partition(".")[0] not in _TRUSTED:
+            raise Unmeasurable(Cause.UNSAFE_BACKWARD, _RAW_KERNEL)
+
+    if not ((before := sys.getprofile()) is None or callable(before)):
+        raise Unmeasurable(Cause.UNSAFE_BACKWARD, "its backward cannot be watched while a profiler is running")
+    sys.setprofile(refuse)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
 
 
 @contextlib.contextmanager
@@ -97,7 +128,7 @@ def run_backward(node: Any, grads: Sequence[Tensor | None]) -> list[Tensor | Non
     device = next(grad.device for grad in grads if grad is not None)
     with streams_rewound([device]), _OwnMemoryOnly():
         context, copies = _Context(node), _copied(list(grads))
-        with _NoAccumulation():
+        with _PlainTorchOnly(), _without_extensions():
             results = backward(context, *copies)
     results = results if isinstance(results, tuple) else (results,)
     needed = (result for result, needs in zip(results, node.needs_input_grad, strict=False) if needs)

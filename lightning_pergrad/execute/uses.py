@@ -1,5 +1,6 @@
 """The factors that one node gives its parameters: by rule where there is one, and by the fallback otherwise."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from lightning_pergrad.ownership.records import NodeRecord
 from lightning_pergrad.plan.plan import Route, Site
 from lightning_pergrad.reasons import Cause, Reason, Unmeasurable
 from lightning_pergrad.rules import CHAINS, RULES, Decline, Link, Use
-from lightning_pergrad.rules.use import READ_ALL_OUTPUTS, Outputs, Rule, masked, padded_apart
+from lightning_pergrad.rules.use import POOLING, READ_ALL_OUTPUTS, Outputs, Rule, masked, padded_apart
 
 #: Through these, a term joins a loss that is already pooled.
 _JOINS = frozenset({"AddBackward0", "SubBackward0", "RsubBackward0", "StackBackward0", "CatBackward0"})
@@ -84,12 +85,22 @@ class FactorMaker:
     def at_pooled(self, node: Any, site: Site, outputs: Outputs, records: Sequence[NodeRecord | None]) -> Outcome:
         """After the examples are pooled, only a term that is added to the loss can still be measured."""
         indices = [route.input for route in site.routes]
+        if site.function is not None and not any(math.prod(grad.shape) > 1 for grad in outputs.given().values()):
+            return self._at_fused_loss(node, site, outputs)
         if site.name not in _JOINS or any(math.prod(torch_compat.input_shape(node, k)) > 1 for k in indices):
             raise Unmeasurable(*why_unowned(records[site.place], Cause.POOLED)[:2])
         grads, outcome = PerExampleFallback(node, indices, self.peeking).once(outputs.given()), Outcome()
         for (_, index, source, output), grad in zip((route.edge for route in site.routes), grads, strict=True):
             is_leaf = not node.next_functions[index][0].next_functions
             outcome.results[index] = self.shared_equally(grad, is_leaf or is_own(records[source], output))
+        return outcome
+
+    def _at_fused_loss(self, node: Any, site: Site, outputs: Outputs) -> Outcome:
+        outcome = Outcome.failed(site, Reason(Cause.FUSED))
+        if (rule := RULES.get(site.name)) in POOLING and list(outputs.given()) == [0]:
+            for route in site.routes:
+                with contextlib.suppress(Decline):
+                    outcome.results[route.input] = rule(Use(node, route.input, self.size, outputs))  # type: ignore[assignment]
         return outcome
 
     def shared_equally(self, grad: Tensor, is_own: bool) -> Factor | Reason:

@@ -116,6 +116,10 @@ class Factor(ABC):
         """The same by a method that survives terms that cancel, or `None` if `sq_norms` is one."""
         return None
 
+    def sq_terms(self, alone: bool) -> Tensor:
+        """The sum of the squares of the terms that may cancel in the gradients, which bounds their rounding error."""
+        return torch.zeros((), device=self.device) if alone else self.sq_norms().sum()
+
     def dots(self, vector: Tensor) -> Tensor:
         """Each gradient's dot product with a flat `vector`, `[size]`."""
         blocks = map(self.dense, self.chunks())

@@ -51,6 +51,9 @@ class Summed(Factor):
         parts = spans(terms[0].shape[0], math.prod(terms[0].shape[1:]) * (len(terms) > 1), self.device)
         return join([self._sum(*[cut(term, part) for term in terms]) for part in parts])
 
+    def sq_terms(self, alone: bool) -> Tensor:
+        return squared_norm(self.terms[0]) if len(self.terms) == 1 else super().sq_terms(alone)
+
     def _sum(self, grads: Tensor, *others: Tensor) -> Tensor:
         if len(others) == 3:
             grads = torch.sub(others[0], widen(others[2])).mul_(others[1]).mul_(grads)

@@ -82,6 +82,9 @@ class Outer(Fusable):
             return None
         return self.formed(summed=False)[0] if self.left.is_cuda else super().careful_sq_norms()
 
+    def sq_terms(self, alone: bool) -> Tensor:
+        return (row_norms(self.left) * row_norms(self.right)).square_().sum()
+
     def formed(self, summed: bool) -> tuple[Tensor, ...]:
         total = self.left.new_zeros(self.blocks) if summed else None
         pieces, bands = [], spans(self.height, self.groups * self.width, self.device)

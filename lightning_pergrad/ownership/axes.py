@@ -221,6 +221,13 @@ axes("dot vdot")(_contraction("k,k->"))
 axes("addr")(_contraction("i,j->ij"))
 
 
+@axes("_scaled_mm")
+def _scaled_product(call: BoundCall) -> Axes:
+    """A scale for the whole tensor only sets how its elements are rounded."""
+    call.inputs[:] = [call["self"], call["mat2"]]
+    return Axes([(call["self"], "ik"), (call["mat2"], "kj")], ["ij"])
+
+
 @axes("_grouped_mm transformers::grouped_mm_fallback")
 def _grouped_product(call: BoundCall) -> Axes:
     rows, weights, *offsets = call.inputs
@@ -231,7 +238,10 @@ def _grouped_product(call: BoundCall) -> Axes:
     return Axes([(rows, "ik"), (weights, "gkj")], ["ij"])
 
 
-@axes("linear mkldnn_linear")
+@axes("""
+    linear mkldnn_linear _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu bitsandbytes::gemv_4bit
+    bitsandbytes::gemm_4bit
+""")
 def _linear(call: BoundCall) -> Axes:
     return _leading(call, call.ndim - 1, call.inputs[:1])
 
@@ -266,7 +276,7 @@ def _cross(call: BoundCall) -> Axes:
 
 @axes(
     "convolution _convolution _mps_convolution _mps_convolution_transpose "
-    "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler affine_grid_generator"
+    "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler affine_grid_generator cudnn_affine_grid_generator"
 )
 def _per_image(call: BoundCall) -> Axes:
     return _leading(call, 1, [call.get("input", "self", "theta"), call.get("grid")])
@@ -327,6 +337,37 @@ def _attention(call: BoundCall) -> Axes:
     if (mask := call.get("attn_mask", "attn_bias")) is not None:
         inputs.append((mask, [*stack, "q", None][-mask.ndim :]))
     return Axes(inputs, [[*stack, "q", None], [*stack, "q"]])
+
+
+#: These take `[B, T, H, d]`, or the rows `[N, H, d]` of all sequences with the offsets at which each begins.
+VARIABLE_LENGTH = frozenset(
+    """
+    _flash_attention_forward _efficient_attention_forward _cudnn_attention_forward torch_attn::_varlen_attn
+    flash_attn::_flash_attn_forward flash_attn::_flash_attn_varlen_forward flash_attn_3::_flash_attn_forward
+    """.split()
+)
+
+
+def sequence_offsets(call: BoundCall) -> list[Argument | None]:
+    """Those of the queries and of the keys."""
+    return [call.get(f"cu_seqlens_{side}", f"cum_seq_{side}", f"cu_seq_{side}") for side in "qk"]
+
+
+@axes(" ".join(VARIABLE_LENGTH))
+def _attention_by_rows(call: BoundCall) -> Axes:
+    query, *others = call.inputs[:3]
+    # Where offsets say which keys a query meets, `attends_across_examples` looks at those.
+    call.inputs[:] = [query, *others] if sequence_offsets(call)[0] is None else [query]
+    names = range(query.ndim - 2)
+    return Axes([(query, names), *((arg, names[:1]) for arg in others)], [names])
+
+
+@axes("flex_attention")
+def _flex_attention(call: BoundCall) -> Axes:
+    """The block mask and the tensors that its functions read follow the queries, keys and values."""
+    query, key, value = call.inputs[:3]
+    del call.inputs[3:]
+    return Axes([(query, range(3)), (key, range(2)), (value, range(2))], [range(3)] * len(call.shapes))
 
 
 @axes("_native_multi_head_attention _transformer_encoder_layer_fwd")

@@ -88,9 +88,12 @@ class CallGuard(TorchFunctionMode):
             torch_compat.push_function_mode(self)
 
     def stop(self) -> None:
+        self.leave_stack()
+        self.tracer.stop()
+
+    def leave_stack(self) -> None:
         stack = torch_compat.function_modes()
         torch_compat.remove_mode(self, stack, torch_compat.pop_function_mode, torch_compat.push_function_mode)
-        self.tracer.stop()
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         # This runs between the model's operators, with cold caches, and each line of Python shows in a step's time.
@@ -194,12 +197,13 @@ class CallGuard(TorchFunctionMode):
         """Have the tracer know the owners of `tensor`, and of its node."""
         self.states.publish(tensor)
         if self.tracer.note(tensor):
-            self.nodes.lose_count()
+            self.nodes.add_noted(tensor)
 
-    def note_root(self, tensor: Tensor) -> None:
-        """The same for a loss, whose node is listed already if a call made it."""
+    def read(self, tensor: Tensor) -> None:
+        """The same for a tensor whose node is listed already if a call made it."""
         state = self._state(id(tensor))
-        self.states.publish(tensor) if state is not None and state.differentiable else self.note(tensor)
+        is_listed = state is not None and state.differentiable and not tensor.is_leaf
+        self.states.publish(tensor) if is_listed or not tensor.requires_grad else self.note(tensor)
 
     def _replay(self, effect: Effect, results: list[Any], args: Any, kwargs: Any) -> None:
         if effect.is_idle:

@@ -6,11 +6,11 @@ import math
 import numpy as np
 import torch
 
-from lightning_pergrad.ownership.axes import Axes, axis_rule, carry, pointwise
+from lightning_pergrad.ownership.axes import VARIABLE_LENGTH, Axes, axis_rule, carry, pointwise
 from lightning_pergrad.ownership.calls import Argument, BoundCall, Call, Label, NeedsValues, label, tags
-from lightning_pergrad.ownership.layout import FREE, POOLED, write
+from lightning_pergrad.ownership.layout import FREE, POOLED, Geometry, write
 from lightning_pergrad.ownership.owners import NOBODY, SEVERAL, Owners, aligned, clash, memoized, pool, prefer, uniform
-from lightning_pergrad.ownership.routing import ROUTES
+from lightning_pergrad.ownership.routing import ROUTES, attends_across_examples
 from lightning_pergrad.reasons import Cause, Reason
 
 #: Outputs of these take only a shape from their inputs.
@@ -18,12 +18,14 @@ _BLANK = frozenset(
     {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
     | {"rand_like", "randn_like", "randint_like"}
 )
+_FILLED = frozenset({"zeros", "ones", "full"})
 UNWRITTEN = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 #: These discard the values of the tensor that they write to.
 _OVERWRITES = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"})
 #: A pooled loss stays a sum over examples through these.
 _ADDITIVE = frozenset({"add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat", "clone", "_to_copy", "copy"})
 _SCALING = frozenset({"mul", "div", "dot"})
+_ACROSS = frozenset({Reason(Cause.MIXED, "attention")})
 _UNSEEN = "they were written by a kernel that PyTorch's dispatcher does not see"
 
 
@@ -81,6 +83,27 @@ def infer_bound(call: Call, bound: BoundCall) -> tuple[Label | None, ...]:
     return tuple(labels)
 
 
+def maybe_overwritten(known: Label, operator: str) -> Label:
+    """The label of a result inside a custom function, where a raw kernel may write anything into a blank tensor."""
+    return label(foreign=True) if operator in _BLANK or operator in _FILLED else known
+
+
+def infer_apart(sources: list[tuple[Label, Owners]], old: Label, geometry: Geometry, nbytes: int, name: str) -> Label:
+    """The label of an output that has the examples where its inputs have them."""
+    shape, labels = geometry.shape, [known for known, _ in sources]
+    owned = [owners for _, owners in sources if not owners.free]
+    fitting = (o for o in owned if all(d < len(shape) and shape[d] % o.ids.shape[d] == 0 for d in o.dims))
+    parts = tuple(Owners(o.ids.reshape((*o.ids.shape, *[1] * len(shape))[: len(shape)])) for o in fitting)
+    owners, clashes = _merged(parts) if parts else (uniform(SEVERAL if owned else NOBODY, len(shape)), ())
+    lost = next((known.lost for known in labels if known.lost), None)
+    if owned and not parts and math.prod(shape) > 1:
+        lost = f"an output of {name} has another shape than its inputs"
+    coupled = frozenset([Reason(Cause.COMBINED, name)] if any(clashes) else []).union(*(k.coupled for k in labels))
+    origins = any(known.foreign for known in labels), any(known.noise for known in labels)
+    layout, sampled = write(old.layout, nbytes, geometry, owners), any(known.sampled for known in labels)
+    return label(layout, coupled, lost if owners.shared else None, *origins, sampled=sampled)
+
+
 def _keeps_its_owners(target: Argument, sources: list[Argument]) -> bool:
     """Overwritten rows stay their examples' if nothing of another's replaces them, or only a patch, as in CutMix."""
     if not target.owners.complete:
@@ -107,6 +130,8 @@ def _propagate(call: Call, bound: BoundCall) -> tuple[list[Owners], frozenset[Re
         collided = first.shared and not first.pooled and not any(arg.owners.shared for arg in bound.inputs)
         reasons = frozenset([Reason(Cause.COMBINED, name)] if collided else [])
         return [first, *map(Owners, routed[1:]), *pooled[len(routed) :]], reasons, None
+    if name in VARIABLE_LENGTH and attends_across_examples(bound):
+        return _along_axes(axis_rule(call.operator)(bound), bound, shapes)[0], _ACROSS, None  # type: ignore[misc]
     if (rule := axis_rule(call.operator)) is None:
         return pooled, frozenset(), f"the operator {name} is not known"
     owners, reasons = _along_axes(rule(bound), bound, shapes)

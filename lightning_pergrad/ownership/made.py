@@ -74,10 +74,20 @@ class MadeNodes:
         self._key, self._first, self._is_complete = key, torch_compat.next_node_number(), True
         self._tops: dict[int, tuple[CallNodes, Made]] = {}
         self._indexed = 0
+        self._noted: list[Any] = []
 
     def lose_count(self) -> None:
         """There are nodes that the log does not account for."""
         self._is_complete = False
+
+    def add_noted(self, tensor: Tensor) -> None:
+        """The tracer has given a record to a node that no call made, as a custom function's is."""
+        node: Any = tensor.grad_fn
+        base = tensor._base
+        if node is None or (base is not None and base.grad_fn is not None):
+            self.lose_count()
+        else:
+            self._noted += node._sequence_nr() - self._first, node.metadata[self._key]
 
     def joins(self) -> int:
         return sum([nodes.joins for nodes in filter(None, self.log[::2])])
@@ -88,7 +98,7 @@ class MadeNodes:
             return None
         first = self._first
         numbers = [number - first for node in nodes if (number := node._sequence_nr()) < _LEAF_NUMBER]
-        return tuple(self.log[::2]), tuple([end - first for end in self.log[1::2]]), tuple(numbers)
+        return tuple(self.log[::2]), tuple([end - first for end in self.log[1::2]]), tuple(numbers), tuple(self._noted)
 
     def stamp(self, nodes: Iterable[Any]) -> None:
         """Leave their records on those of these nodes that are the outputs of calls, and on those behind them."""

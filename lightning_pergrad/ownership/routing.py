@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from lightning_pergrad.ownership.axes import indexed_dims
+from lightning_pergrad.ownership.axes import indexed_dims, sequence_offsets
 from lightning_pergrad.ownership.calls import Argument, BoundCall
 from lightning_pergrad.ownership.owners import (
     NOBODY,
+    SEVERAL,
     UNSET,
     Ids,
     agree,
@@ -273,3 +274,14 @@ def _recurrent_on_packed(call: BoundCall) -> list[Ids] | None:
     rows = pool(spread(call["input"].ids, call["input"].shape, [0]), [1])
     states = rows[None, : call["batch_sizes"][0]]
     return [rows, states, states if len(call.shapes[2] or ()) == 3 else filled(NOBODY, len(call.shapes[2] or ()))]
+
+
+def attends_across_examples(call: BoundCall) -> bool:
+    """Whether one of the sequences into which offsets cut an attention's rows has several examples."""
+    offsets, owners = sequence_offsets(call), []
+    for rows, starts in zip(call.inputs[:2], offsets, strict=True) if offsets[0] else ():
+        dim = rows.ndim - 3
+        ids = np.broadcast_to(pool(rows.ids, set(range(rows.ndim)) - {dim}).ravel(), rows.shape[dim])
+        sequences = np.searchsorted((starts or offsets[0]).values(), np.arange(len(ids)), side="right")  # type: ignore[union-attr]
+        owners.append(_deposit(np.full(offsets[0].shape[0] + 1, NOBODY), (sequences,), ids, adds=True)[1:-1])  # type: ignore[union-attr]
+    return bool(owners) and bool((agree(*owners) == SEVERAL).any())

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_pergrad import torch_compat
 from lightning_pergrad.ownership.calls import BoundCall, Call, Label, Operand, is_view, label, operator_name, tags
 from lightning_pergrad.ownership.counts import Count
-from lightning_pergrad.ownership.inference import infer, infer_bound
+from lightning_pergrad.ownership.inference import infer, infer_apart, infer_bound, maybe_overwritten
 from lightning_pergrad.ownership.layout import FREE, POOLED, read, write
 from lightning_pergrad.ownership.owners import Owners, forget, in_order, pool
 from lightning_pergrad.ownership.records import NodeRecord, Value, makes
@@ -29,6 +29,8 @@ _aten = torch.ops.aten
 _LAYERS = {_aten.addmm.default: 1, _aten.mm.default: 0, _aten.linear.default: 0, _aten.convolution.default: 0}
 _COUNTING = frozenset({"sum", "nll_loss_forward", "nll_loss2d_forward"})
 _FUSED_INFERENCE = frozenset({"_native_multi_head_attention", "_transformer_encoder_layer_fwd"})
+#: The names of the operators that are declared to keep examples apart.
+APART: set[str] = set()
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
@@ -203,7 +205,9 @@ class Tracer(TorchDispatchMode):
         known = self.labels[tensor]
         value = Value(read(known.layout, locate(tensor)[0]), known.lost, known.foreign, known.sampled)
         if record is None:
-            calls = self._unowned_reads.get(node._sequence_nr(), ())
+            # An operator that works in place may first copy its input, which makes one more node.
+            number, reads = node._sequence_nr(), self._unowned_reads
+            calls = [*reads.get(number, ()), *(call for call in reads.get(number + 1, ()) if _writes(call.operator))]
             record = NodeRecord((), next((call for call in calls if makes(call.operator, node.name())), None))
         node.metadata[self.key] = NodeRecord((*record.values, (tensor.output_nr, value)), record.call)
         if (base := tensor._base) is not None and base.grad_fn is not None:
@@ -323,18 +327,32 @@ class Tracer(TorchDispatchMode):
         self.activity.read.update(map(base_id, tensors))
         self.activity.routed |= name in ROUTES
         self.saw_fused_inference |= name in _FUSED_INFERENCE
+        if name in APART:
+            written = [arg.tensor for arg in BoundCall(call, tensors).written]
+            read_only = [tensor for tensor in tensors if not any(tensor is other for other in written)]
+            self.label_apart(read_only, [each for each in (*results, *written) if isinstance(each, Tensor)], name)
+            self.activity.repeatable &= not written
+            return
         if (labels := infer(call)) is None or _depends_on_values(operator, tensors):
             self.activity.repeatable = False
             labels = labels or infer_bound(call, BoundCall(call, tensors, results))
         for output, known in zip(results, labels, strict=False):
             if known is not None:
-                self.labels[output] = known
+                self.labels[output] = known if torch.is_grad_enabled() else maybe_overwritten(known, name)
         if name in _COUNTING and (count := Count.of(BoundCall(call, tensors))) is not None:
-            self._count(count, results[0])
+            self.count(count, results[0])
         if _writes(operator):
             self._record_writes(BoundCall(call, tensors), any(r.alias_info for r in operator._schema.returns))
 
-    def _count(self, count: Count, total: Tensor) -> None:
+    def label_apart(self, inputs: list[Tensor], outputs: list[Tensor], name: str) -> None:
+        """`outputs` were computed from `inputs` by code that is declared to keep examples apart."""
+        sources = [(self.labels[tensor], self.labels.owners(tensor)) for tensor in inputs]
+        kept = set(map(base_id, inputs))
+        for output in outputs:
+            if base_id(output) not in kept:
+                self.labels[output] = infer_apart(sources, self.labels[output], *locate(output), name)
+
+    def count(self, count: Count, total: Tensor) -> None:
         """Whatever depends on `total` is coupled if the count's parts are unequal, which is checked on demand."""
         known, reason = self.labels[total], Reason(Cause.TOKEN_MEAN, str(len(self.counts)))
         self.labels[total] = label(known.layout, known.coupled | {reason}, known.lost, sampled=known.sampled)

@@ -170,6 +170,7 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str | type, Rule] = {}
 #: The rules that read `Use.outputs`. Any other is called only if the first output alone has a gradient.
 READ_ALL_OUTPUTS: set[Rule] = set()
+POOLING: set[Rule] = set()
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,12 @@ NEEDS: dict[Any, Needs] = {}
 
 def reads_all_outputs(rule: R) -> R:
     READ_ALL_OUTPUTS.add(rule)
+    return rule
+
+
+def pools_examples(rule: R) -> R:
+    """Mark the rule of a fused loss, which is called although the node's output belongs to no one example."""
+    POOLING.add(rule)
     return rule
 
 

@@ -1,5 +1,8 @@
+import ctypes
+
 import pytest
 import torch
+from PIL import _imaging
 from torch import nn
 
 from lightning_pergrad import Outer, register_rule
@@ -62,6 +65,30 @@ def test_a_backward_that_cannot_be_replayed_safely_is_uncovered():
         return x.T @ grad
 
     assert "writes to a tensor outside" in measure(product(counting)[1], batch()).uncovered["w"]
+    assert calls == 1
+
+
+@pytest.mark.parametrize("kernel", ["numpy", "pointer", "extension", "operator"])
+def test_a_backward_that_may_reach_memory_out_of_sight_runs_once(kernel):
+    calls = torch.zeros(())
+    same_memory = calls.numpy()
+
+    def counting(x, grad):
+        if kernel == "numpy":
+            calls.numpy()[...] += 1
+        elif kernel == "pointer":
+            ctypes.c_float.from_address(calls.data_ptr()).value += 1
+        elif kernel == "extension":
+            _imaging.get_alignment()  # Any compiled function that is not torch's, NumPy's or Python's.
+            same_memory[...] += 1
+        else:
+            torch.ops.pergrad_test.count(calls)
+        return x.T @ grad
+
+    with torch.library._scoped_library("pergrad_test", "FRAGMENT") as library:
+        library.define("count(Tensor calls) -> ()")
+        library.impl("count", lambda calls: calls.numpy().fill(calls.item() + 1), "CPU")
+        assert "a kernel that PyTorch does not see" in measure(product(counting)[1], batch()).uncovered["w"]
     assert calls == 1
 
 
