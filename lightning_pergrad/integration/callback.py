@@ -50,6 +50,8 @@ class PerGradCallback(_EitherCallback):
         save_batches: Save up to this many batches that have outliers. Until then, every step waits for the device.
         fallback: Whether an operation without a rule takes the slow, exact path or is left uncovered.
         strict: Raise errors of the callback's own, which otherwise give one warning while training goes on.
+        name: Tells this callback from others: its tags begin with `pergrad_<name>/`, and its folder is called so too.
+            Of several callbacks, those without a name are named after their `include` and `exclude`.
     """
 
     def __init__(
@@ -67,16 +69,22 @@ class PerGradCallback(_EitherCallback):
         save_batches: int = 0,
         fallback: bool = True,
         strict: bool = False,
+        name: str | None = None,
     ) -> None:
-        measured = every_n_steps, reduction, batch_dim, batch_size, include, exclude
-        self._settings = Settings(*measured, sample_id, preview, on_outlier, save_batches, fallback, strict)
+        self._settings = Settings.among(locals())
         self._guard, self._state = Guard(strict), RunState()
+        self._name = self._settings.name_among_others
         #: Whether a state was loaded that no fit has used yet.
         self._loaded = False
         self._ids: SampleIdTracker | None = None
         self._driver: Driver | None = None
         self._last: Measurement | None = None
         self._by_optimizer: dict[int, Measurement] = {}
+
+    @property
+    def state_key(self) -> str:
+        """The Trainer wants these to differ before `setup` can tell whether there are other callbacks."""
+        return super().state_key if self._name is None else self._generate_state_key(name=self._name)
 
     @property
     def last(self) -> Measurement | None:
@@ -112,6 +120,8 @@ class PerGradCallback(_EitherCallback):
         return vars(self) | idle | {"_last": self.last, "_by_optimizer": self.by_optimizer}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        several = sum(isinstance(other, PerGradCallback) for other in trainer.callbacks) > 1  # type: ignore[attr-defined]
+        self._name = self._settings.name_among_others if several else self._settings.name
         if stage != "fit":
             return
         self._stop(alone=True)
@@ -134,7 +144,7 @@ class PerGradCallback(_EitherCallback):
             if trainer.is_global_zero or self._settings.strict:
                 self._guard.decline(obstacle)
         elif trainer.optimizers and next(pl_module.parameters(), None) is not None:
-            outputs, ranks = trainers.outputs(trainer, self._guard), Ranks(alone=trainer.world_size == 1)
+            outputs, ranks = trainers.outputs(trainer, self._guard, self._name), Ranks(alone=trainer.world_size == 1)
             model, automatic = trainer.strategy.model or pl_module, pl_module.automatic_optimization
             run = Run(model, self._settings, self._state, outputs, ranks, self._guard, continuous=automatic)
             self._driver = Driver(trainer, run, self._ids)

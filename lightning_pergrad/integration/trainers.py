@@ -1,7 +1,6 @@
 """What the callback needs to know about a Trainer. Classes go by name, as Lightning is installed under two."""
 
 import operator
-from pathlib import Path
 from typing import Any
 
 import lightning
@@ -79,28 +78,24 @@ def loss_factor(trainer: Any, loss: Tensor) -> Tensor | float:
     return scaled
 
 
-def outputs(trainer: Any, guard: Guard) -> Outputs:
+def outputs(trainer: Any, guard: Guard, name: str | None) -> Outputs:
     """Where results go. Collective."""
     board = next((logger for logger in trainer.loggers if "TensorBoardLogger" in _class_names(logger)), None)
     log_dir = trainer.log_dir
     log_dir = board.log_dir if board is not None and trainer.is_global_zero else log_dir
-    remote = "://" in str(log_dir)
-    if trainer.is_global_zero and not trainer.fast_dev_run:
-        if board is None:
-            guard.warn(
-                "there is no TensorBoardLogger, so histograms, previews and the dashboard are not written. "
-                "Scalars still reach the other loggers and trainer.callback_metrics."
-            )
-        if remote:
-            guard.warn(f"{log_dir} is not a local folder, so the sample table and the dashboard are not written.")
+    if trainer.is_global_zero and not trainer.fast_dev_run and board is None:
+        guard.warn(
+            "there is no TensorBoardLogger, so histograms, previews and the dashboard are not written. "
+            "Scalars still reach the other loggers and trainer.callback_metrics."
+        )
 
     def log(scalars: dict[str, float], step: int) -> None:
         for logger in trainer.loggers:
             logger.log_metrics(dict(scalars), step)
 
-    folder = None if remote or trainer.fast_dev_run or log_dir is None else Folder(Path(log_dir))
+    folder = None if trainer.fast_dev_run or log_dir is None else Folder(log_dir, name)
     writer = None if board is None else lambda: board.experiment
-    return Outputs(log, writer, folder, _say, len(trainer.optimizers))
+    return Outputs(log, writer, folder, _say, len(trainer.optimizers), name)
 
 
 def _say(message: str) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -63,19 +62,17 @@ class Monitor:
         save_batches: int = 0,
         fallback: bool = True,
         strict: bool = False,
+        name: str | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
-        if log_dir is not None and "://" in os.fspath(log_dir):
-            raise ValueError(f"log_dir must be a local folder, not {log_dir}.")
         check_count("log_every_n_steps", log_every_n_steps, 1)
-        measured = every_n_steps, reduction, batch_dim, batch_size, include, exclude
-        settings = Settings(*measured, sample_id, preview, on_outlier, save_batches, fallback, strict)
+        settings = Settings.among(locals())
         self._log_dir, self._log_every, self._step, self._closed = log_dir, log_every_n_steps, 0, False
         self._capturing = False
-        folder = None if log_dir is None else Folder(Path(log_dir))
+        folder = None if log_dir is None else Folder(log_dir, name)
         ranks = Ranks(alone=not distributed)
-        outputs = Outputs(self._log, (lambda: self._writer) if folder else None, folder, print)
+        outputs = Outputs(self._log, (lambda: self._writer) if folder else None, folder, print, name=name)
         self._run = Run(model, settings, RunState(), outputs, ranks, Guard(strict), continuous=False)
         self._every = models.cadence(model, every_n_steps, log_every_n_steps, self._run.reports.console.say)
         if (obstacle := models.obstacle(model, automatic=False)) is not None:

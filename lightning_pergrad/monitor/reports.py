@@ -109,7 +109,7 @@ class Reports:
         if (folder := self.outputs.folder) is not None and not self._owns_folder:
             self._owns_folder = True
             if (moved := folder.set_aside()) is not None:
-                self.guard.warn(f"{folder.path} had the files of an earlier run, which are now in {moved.name}.")
+                self.guard.warn(f"{folder.path} had the files of an earlier run, which are now in {moved}.")
         return folder
 
     def restart_samples(self, step: int) -> None:

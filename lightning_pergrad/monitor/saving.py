@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 from lightning_pergrad.batch.structure import map_batch
 from lightning_pergrad.monitor.assembly import Commit
@@ -24,7 +25,8 @@ def save_batches(commit: Commit, reports: Reports) -> None:
         number = state.count_saved_batch()
         with reports.guard(WRITE):
             if reports.ranks.rank == 0 and (folder := reports.folder()) is not None:
-                path, flagged = folder.save_batch(number, step, data), outliers[serial]
+                path: Any = folder.save_batch(number, step, data)
+                flagged = outliers[serial]
                 flagged[:] = [dataclasses.replace(o, batch_path=path) if o.position in places else o for o in flagged]
 
 

@@ -1,8 +1,9 @@
 """The arguments that `Monitor` and `PerGradCallback` share."""
 
 import fnmatch
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor
@@ -33,8 +34,16 @@ class Settings:
     save_batches: int
     fallback: bool
     strict: bool
+    name: str | None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Settings":
+        """The settings among a function's `locals()`."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     def __post_init__(self) -> None:
+        if not (self.name is None or (isinstance(self.name, str) and re.fullmatch(r"\w+", self.name))):
+            raise ValueError(f"name must be of letters, digits and underscores, such as 'encoder', not {self.name!r}.")
         if self.every_n_steps is not None:
             check_count("every_n_steps", self.every_n_steps, 1)
         check_reduction(self.reduction)
@@ -54,6 +63,12 @@ class Settings:
         for name in ("fallback", "strict"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+    @property
+    def name_among_others(self) -> str | None:
+        """The name, or else one made of the patterns, which does not depend on the order of the callbacks."""
+        words = [*_listed(self.include), *(["without", *_listed(self.exclude)] if self.exclude else [])]
+        return self.name or "_".join(re.findall(r"\w+", " ".join(words))) or None
 
     def selects(self, name: str) -> bool:
         """Whether the parameter of this name is to be measured."""

@@ -1,9 +1,11 @@
 """Writing a run's `pergrad` folder."""
 
 import csv
+import fnmatch
 import io
 import itertools
 import json
+import os
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -19,34 +21,53 @@ from lightning_pergrad.tracking.samples import Ranking
 
 #: Layers are written no closer than this share of the step apart, which bounds the history of any run.
 _LAYER_SPACING = 1 / 400
+#: An object store cannot append, so there a history is uploaded whole, and another begins at this many characters.
+_REMOTE_HISTORY = 1 << 18
 
 
 class Folder:
-    """Creates nothing until there is something to write."""
+    """One callback's folder in `log_dir`, local or remote. Creates nothing until there is something to write."""
 
-    def __init__(self, log_dir: Path) -> None:
-        self.path = log_dir / formats.FOLDER
+    def __init__(self, log_dir: str | os.PathLike[str], name: str | None = None) -> None:
+        self.log_dir, self.label = formats.locate(log_dir), formats.label(name)
+        self.path = formats.locate(log_dir, self.label)
         #: For each id, its index in the dataset under a `Subset`.
         self.base_indices: Array | None = None
-        self._history: Path | None = None
-        self._layers: dict[int, tuple[tuple[str, ...], int]] = {}
+        self.start_history()
 
-    def set_aside(self) -> Path | None:
-        """Move an earlier run's files out of the way, if there are any, and return where they are now."""
-        if not (self.path / formats.SAMPLES).exists() and not next(self.path.glob(formats.HISTORY), None):
+    def __truediv__(self, name: str) -> formats.Location:
+        return formats.locate(self.path, name)
+
+    def names(self, pattern: str = "*") -> list[str]:
+        """The files and folders in it that match, in order."""
+        system, inner = formats.file_system(self.path)
+        system.invalidate_cache(inner)
+        entries = system.ls(inner, detail=False) if system.isdir(inner) else []
+        return sorted(fnmatch.filter((entry.rstrip("/").rpartition("/")[2] for entry in entries), pattern))
+
+    def set_aside(self) -> str | None:
+        """Move an earlier run's files out of the way, if there are any, and return their folder's new name."""
+        if not self.names(formats.SAMPLES) and not self.names(formats.HISTORY):
             return None
-        names = (self.path.with_name(f"{formats.FOLDER}-earlier-{number}") for number in itertools.count(1))
-        return self.path.rename(next(path for path in names if not path.exists()))
+        system, inner = formats.file_system(self.path)
+        suffix = next(
+            text for number in itertools.count(1) if not system.exists(inner + (text := f"-earlier-{number}"))
+        )
+        system.mv(inner, inner + suffix, recursive=True)
+        return self.label + suffix
 
     def start_history(self) -> None:
         """What follows goes into a new history, which replaces the later steps of the others."""
-        self._history, self._layers = None, {}
+        self._history: formats.Location | None = None
+        self._layers: dict[int, tuple[tuple[str, ...], int]] = {}
+        self._uploaded = ""
 
     def append(self, intervals: Sequence[Interval], outliers: Sequence[Outlier], first_step: int) -> None:
         """Add to this fit's history. Readers drop what earlier fits wrote from `first_step` on."""
         lines: list[dict[str, Any]] = []
+        if len(self._uploaded) > _REMOTE_HISTORY:
+            self.start_history()
         if self._history is None:
-            self.path.mkdir(parents=True, exist_ok=True)
             lines.append({"version": formats.VERSION, "first_step": first_step})
         if outliers:
             flags = [[o.step, o.optimizer, o.position, o.sample_id, float(f"{o.norm:.6g}")] for o in outliers]
@@ -62,24 +83,31 @@ class Folder:
                 layers[latest.optimizer] = latest.layers, latest.step
             lines.append(line)
         path = self._history or self._next_history()
-        with path.open("a", encoding="utf-8") as file:
-            # Beginning with a line break ends whatever a failed write left.
-            file.write("".join(f"\n{json.dumps(line, separators=(',', ':'))}" for line in lines))
+        # Beginning with a line break ends whatever a failed write left.
+        text = "".join(f"\n{json.dumps(line, separators=(',', ':'))}" for line in lines)
+        if isinstance(path, Path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8") as file:
+                file.write(text)
+        else:
+            with formats.atomically(path) as upload:
+                upload.write(self._uploaded + text)
+            self._uploaded += text
         self._history, self._layers = path, layers
 
-    def _next_history(self) -> Path:
+    def _next_history(self) -> formats.Location:
         """Names sort in the order of the fits, whatever the clock says."""
-        count = len(list(self.path.glob(formats.HISTORY)))
-        return self.path / formats.HISTORY.replace("*", f"{count:04}-{time.time_ns() // 1000}")
+        count = len(self.names(formats.HISTORY))
+        return self / formats.HISTORY.replace("*", f"{count:04}-{time.time_ns() // 1000}")
 
     def write_details(self, details: dict[str, Any]) -> None:
-        with formats.atomically(self.path / formats.DETAILS) as file:
+        with formats.atomically(self / formats.DETAILS) as file:
             file.write(json.dumps({"version": formats.VERSION, **details}, separators=(",", ":")))
 
     def write_samples(self, ranking: Ranking, name: str = formats.SAMPLES) -> None:
         columns = self.columns(ranking) | {"format": [formats.VERSION] * len(ranking.ids)}
         columns["sample"] = map(formats.to_cell, ranking.ids)
-        with formats.atomically(self.path / name) as file:
+        with formats.atomically(self / name) as file:
             writer = csv.writer(file)
             writer.writerow(columns)
             writer.writerows(zip(*columns.values(), strict=True))
@@ -104,9 +132,9 @@ class Folder:
             columns["base_index"] = [base.item(i) if isinstance(i, int) and i < len(base) else "" for i in ranking.ids]
         return columns
 
-    def save_batch(self, number: int, step: int, data: bytes) -> Path:
+    def save_batch(self, number: int, step: int, data: bytes) -> formats.Location:
         """Store the result of `pack_batch`."""
-        path = self.path / "batches" / f"{number:03}-step-{step}.pt"
+        path = self / f"batches/{number:03}-step-{step}.pt"
         with formats.atomically(path, "wb") as file:
             file.write(data)
         return path

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_pergrad.reporting import events
+from lightning_pergrad.reporting import events, formats
 from lightning_pergrad.reporting.files import Folder
 from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.tracking.host_stats import HostStats
@@ -30,9 +30,12 @@ class Outputs:
     say: Callable[[str], None]
     #: With more than one, each has tags of its own.
     optimizers: int = 1
+    #: The callback's, if it has one.
+    name: str | None = None
 
     def prefix(self, optimizer: int) -> str:
-        return f"pergrad/opt{optimizer}/" if self.optimizers > 1 else "pergrad/"
+        label = formats.label(self.name)
+        return f"{label}/opt{optimizer}/" if self.optimizers > 1 else f"{label}/"
 
 
 class Reporter:
