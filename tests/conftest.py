@@ -28,3 +28,28 @@ def clean_slate(tmp_path, monkeypatch):
     yield
     torch.use_deterministic_algorithms(False)
     assert not _get_current_dispatch_mode_stack()
+
+
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
+    """Offline, with its error reports off and its files in the test's folder."""
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_SILENT", "true")
+    monkeypatch.setenv("WANDB_CONSOLE", "off")
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    module = pytest.importorskip("wandb")
+    yield module
+    module.teardown()
+
+
+@pytest.fixture
+def mlflow(monkeypatch):
+    """On local files, with its telemetry off."""
+    for name in ("MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "MLFLOW_ALLOW_FILE_STORE"):
+        monkeypatch.setenv(name, "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"file:{os.getcwd()}/store")
+    module = pytest.importorskip("mlflow")
+    yield module
+    module.set_tracking_uri(None)

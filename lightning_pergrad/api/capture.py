@@ -204,6 +204,8 @@ def capture(
     check_count("batch_size", size, 1)
     check_count("max_bytes", max_bytes, 0)
     check_reduction(reduction)
+    if reduction == "step_mean":
+        raise ValueError("reduction='step_mean' needs all the micro-batches of a step, and so a Monitor or a callback.")
     if not (described := describe(batch, size, batch_dim)).fields and batch is not None:
         raise ValueError(f"batch_size is {size}, but no tensor in the batch has that size along dimension {batch_dim}.")
     options = Options(

@@ -1,9 +1,9 @@
 """What a step is asked to measure."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-Reduction = Literal["mean", "sum"]
+Reduction = Literal["mean", "sum", "step_mean"]
 DEFAULT_MAX_BYTES = 1 << 30
 
 
@@ -17,8 +17,10 @@ def check_count(name: str, value: Any, least: int) -> None:
 
 def check_reduction(reduction: Any) -> None:
     """Refuse an unknown reduction."""
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f"reduction must be 'mean' or 'sum', as your loss is over examples, not {reduction!r}.")
+    if reduction not in get_args(Reduction):
+        raise ValueError(
+            f"reduction must be 'mean' or 'sum', as your loss is over examples, or 'step_mean', not {reduction!r}."
+        )
 
 
 def in_bytes(count: float) -> str:

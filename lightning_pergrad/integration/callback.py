@@ -38,7 +38,8 @@ class PerGradCallback(_EitherCallback):
     Args:
         every_n_steps: Measure one optimizer step in this many. By default every step, or for a compiled model
             every logging step.
-        reduction: Whether the loss is a "mean" or a "sum" over examples.
+        reduction: Whether the loss is a "mean" or a "sum" over the batch's examples, or a "step_mean": a sum
+            that was divided by a count over all the micro-batches of the step.
         batch_dim: The dimension along which the batch's tensors have their examples.
         batch_size: The number of examples, or a function of the batch that gives it, where its tensors disagree.
         include: Measure only the parameters or modules whose names match these patterns, such as "encoder.*".

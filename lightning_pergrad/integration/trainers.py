@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from lightning_pergrad import torch_compat
 from lightning_pergrad.monitor import models
-from lightning_pergrad.monitor.guard import Guard
+from lightning_pergrad.monitor.guard import WRITE, Guard
 from lightning_pergrad.reporting.files import Folder
+from lightning_pergrad.reporting.loggers import Loggers, class_names
 from lightning_pergrad.reporting.reporter import Outputs
 
 _PRIVATE = ("fit_loop.epoch_loop._batches_that_stepped", "fit_loop._should_accumulate", "fit_loop._combined_loader")
@@ -20,10 +21,6 @@ _UNSUPPORTED = {
     "SingleDeviceXLAStrategy": "XLA",
     "XLAStrategy": "XLA",
 }
-
-
-def _class_names(value: Any) -> list[str]:
-    return [kind.__name__ for kind in type(value).__mro__]
 
 
 def lack(trainer: Any) -> str | None:
@@ -43,7 +40,7 @@ def lack(trainer: Any) -> str | None:
 
 def obstacle(trainer: Any) -> str | None:
     """What keeps this Trainer's gradients from being measured, if anything does."""
-    names = _class_names(trainer.strategy)
+    names = class_names(trainer.strategy)
     if "ModelParallelStrategy" in names and trainer.strategy.device_mesh["tensor_parallel"].size() > 1:
         return "tensor parallelism"
     named = next((_UNSUPPORTED[name] for name in names if name in _UNSUPPORTED), None)
@@ -79,25 +76,16 @@ def loss_factor(trainer: Any, loss: Tensor) -> Tensor | float:
 
 
 def outputs(trainer: Any, guard: Guard, name: str | None) -> Outputs:
-    """Where results go. Collective."""
-    board = next((logger for logger in trainer.loggers if "TensorBoardLogger" in _class_names(logger)), None)
-    log_dir = trainer.log_dir
-    log_dir = board.log_dir if board is not None and trainer.is_global_zero else log_dir
-    if trainer.is_global_zero and not trainer.fast_dev_run and board is None:
-        guard.warn(
-            "there is no TensorBoardLogger, so histograms, previews and the dashboard are not written. "
-            "Scalars still reach the other loggers and trainer.callback_metrics."
-        )
-
-    def log(scalars: dict[str, float], step: int) -> None:
-        for logger in trainer.loggers:
-            logger.log_metrics(dict(scalars), step)
-
-    folder = None if trainer.fast_dev_run or log_dir is None else Folder(log_dir, name)
-    writer = None if board is None else lambda: board.experiment
-    return Outputs(log, writer, folder, _say, len(trainer.optimizers), name)
-
-
-def _say(message: str) -> None:
-    # Clears a tqdm progress bar first and redraws it after. Rich's bar does so by itself.
-    tqdm.write(message)
+    """Where results go."""
+    loggers, folder = Loggers(trainer.loggers), None
+    if trainer.is_global_zero and not trainer.fast_dev_run:
+        if loggers.board is None:
+            guard.warn(
+                "there is no TensorBoardLogger, so histograms, previews and the dashboard are not written. "
+                "Scalars still reach the other loggers and trainer.callback_metrics."
+            )
+        with guard(WRITE):
+            folder = Folder(loggers.run_folder(trainer.default_root_dir), name)
+    writer = None if (board := loggers.board) is None else lambda: board.experiment
+    # This clears a tqdm progress bar first and redraws it after. Rich's bar does so by itself.
+    return Outputs(loggers.log, writer, folder, tqdm.write, len(trainer.optimizers), name, loggers.log_table)

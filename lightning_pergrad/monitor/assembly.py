@@ -12,7 +12,7 @@ from lightning_pergrad.execute.parameters import layer_of
 from lightning_pergrad.monitor.parameters import ParameterIndex
 from lightning_pergrad.monitor.rank_step import RankStep
 from lightning_pergrad.monitor.ranks import Ranks
-from lightning_pergrad.monitor.tables import ByExample, ByLayer, RankTables, count_elements, tabulate
+from lightning_pergrad.monitor.tables import ByExample, ByLayer, RankTables, count_elements, over_all_ranks, tabulate
 from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.stats import moments
 from lightning_pergrad.tracking.host_stats import Array, Coverage, HostStats
@@ -58,7 +58,8 @@ class Assembler:
                 start = sum(tables.examples.shape[1] for rank, tables in row.items() if rank < self.ranks.rank)
                 parts = commit.steps[key].parts if key in shares else ()
                 own = (start, shares[key], parts[0].result.names) if parts else None
-                found.append(_statistics(commit, key, list(row.values()), self._doubt(why, row, commit.index), own))
+                ranks = over_all_ranks(list(row.values()))
+                found.append(_statistics(commit, key, ranks, self._doubt(why, row, commit.index), own))
         return found
 
     def _exchange(

@@ -1,12 +1,12 @@
 """`Monitor`: the callback's tracking and logging, for Fabric and plain loops."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from lightning_pergrad.execute.options import Reduction, check_count
 from lightning_pergrad.monitor import models
@@ -16,6 +16,7 @@ from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.run import Run
 from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings
 from lightning_pergrad.reporting.files import Folder
+from lightning_pergrad.reporting.loggers import Loggers
 from lightning_pergrad.reporting.reporter import Outputs
 from lightning_pergrad.tracking.state import RunState
 
@@ -36,9 +37,11 @@ class Monitor:
     Args:
         model: The model as it is trained, with its DDP or Fabric wrapper. With two optimizers, give each network
             a monitor of its own.
-        log_dir: Where TensorBoard's events and the `pergrad` folder go. `None` writes nothing.
+        log_dir: Where TensorBoard's events and the `pergrad` folder go, which may be a URL. By default that is the
+            run's folder under the `loggers`, and without those nothing is written.
         log_every_n_steps: How often results are brought to the host and written.
         distributed: Whether all processes of the default group train this model together, and each has a monitor.
+        loggers: Fabric's or Lightning's, such as `fabric.loggers`. They get the scalars and the top suspects.
 
     The other arguments are those of `PerGradCallback`.
     """
@@ -50,6 +53,7 @@ class Monitor:
         *,
         log_every_n_steps: int = 50,
         distributed: bool = True,
+        loggers: Any = (),
         every_n_steps: int | None = None,
         reduction: Reduction = "mean",
         batch_dim: int = 0,
@@ -66,13 +70,14 @@ class Monitor:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
+        if not isinstance(log_dir, str | os.PathLike | None):
+            raise TypeError(f"log_dir must be a folder or a URL, not {log_dir!r}. Loggers are given as loggers=.")
         check_count("log_every_n_steps", log_every_n_steps, 1)
         settings = Settings.among(locals())
-        self._log_dir, self._log_every, self._step, self._closed = log_dir, log_every_n_steps, 0, False
+        self._loggers, self._log_every, self._step, self._closed = Loggers(loggers), log_every_n_steps, 0, False
         self._capturing = False
-        folder = None if log_dir is None else Folder(log_dir, name)
         ranks = Ranks(alone=not distributed)
-        outputs = Outputs(self._log, (lambda: self._writer) if folder else None, folder, print, name=name)
+        outputs = self._outputs(log_dir, name, ranks)
         self._run = Run(model, settings, RunState(), outputs, ranks, Guard(strict), continuous=False)
         self._every = models.cadence(model, every_n_steps, log_every_n_steps, self._run.reports.console.say)
         if (obstacle := models.obstacle(model, automatic=False)) is not None:
@@ -150,15 +155,15 @@ class Monitor:
     def _due(self, every: int) -> bool:
         return every > 0 and (self._step + 1) % every == 0
 
-    @functools.cached_property
-    def _writer(self) -> Any:
-        from torch.utils.tensorboard.writer import SummaryWriter  # Slow to import, and needed on rank 0 alone.
-
-        return SummaryWriter(os.fspath(self._log_dir or ""))
-
-    def _log(self, scalars: dict[str, float], step: int) -> None:
-        for tag, value in scalars.items() if self._log_dir is not None else ():
-            self._writer.add_scalar(tag, value, step)
+    def _outputs(self, log_dir: str | os.PathLike[str] | None, name: str | None, ranks: Ranks) -> Outputs:
+        loggers = self._loggers
+        if ranks.rank or (log_dir is None and not loggers.all):
+            return Outputs(loggers.log, None, None, tqdm.write, name=name)
+        log_dir = loggers.run_folder(".") if log_dir is None else log_dir
+        board = loggers.board_in(log_dir)
+        return Outputs(
+            loggers.log, lambda: board.experiment, Folder(log_dir, name), tqdm.write, 1, name, loggers.log_table
+        )
 
     def _close(self, alone: bool) -> None:
         if self._closed:
@@ -167,6 +172,6 @@ class Monitor:
         try:
             self._run.close(alone)
         finally:
-            if "_writer" in vars(self):
+            if self._run.ranks.rank == 0:
                 with self._run.guard(WRITE):
-                    self._writer.close()
+                    self._loggers.save()

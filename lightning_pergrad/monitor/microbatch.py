@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.execute.result import BatchResult
 from lightning_pergrad.execute.session import Session
 from lightning_pergrad.monitor.batches import Ids
@@ -37,6 +38,7 @@ class MicroBatch:
         self._excerpt: Excerpt | None = None
         self._loss: Tensor | None = None
         self._factor: Tensor | float = 1.0
+        self._reduction: Reduction | None = None
 
     @property
     def is_open(self) -> bool:
@@ -50,11 +52,11 @@ class MicroBatch:
     def is_watched(self) -> bool:
         return self._loss is not None
 
-    def watch(self, loss: Tensor, factor: Tensor | float) -> None:
+    def watch(self, loss: Tensor, factor: Tensor | float, reduction: Reduction | None) -> None:
         """Measure the backward passes through `loss`, which has been multiplied by `factor`."""
         assert self._session is not None
         self._session.watch(loss)
-        self._loss, self._factor = loss.data, factor
+        self._loss, self._factor, self._reduction = loss.data, factor, reduction
 
     def end(self) -> BatchResult | None:
         """The session has closed."""
@@ -89,7 +91,8 @@ class MicroBatch:
             excerpts = [(self._excerpt or self._cut(priorities), priorities)]
         ids = contents.ids if result.read_batch else None
         requested = [] if contents.requested is None else [(contents.requested, None)]
-        return Part(result, self._factor, self._loss, ids, contents.inputs, (*excerpts, *requested), contents.copy)
+        shown = (*excerpts, *requested)
+        return Part(result, self._factor, self._loss, ids, contents.inputs, shown, contents.copy, self._reduction)
 
     def _priorities(self, result: BatchResult) -> Tensor:
         """Inputs that are not finite come first, then gradients that are not, then the largest."""

@@ -44,6 +44,8 @@ class Part:
     excerpts: tuple[tuple[Excerpt, Tensor | None], ...]
     #: With `save_batches`, the batch as it was before the step.
     copy: Any
+    #: How the loss pools the examples, where the loop knows that better than the settings.
+    reduction: Reduction | None = None
 
     @property
     def unit(self) -> Tensor | float:
@@ -71,7 +73,7 @@ class RankStep:
 
     def example_weight(self, part: Part, reduction: Reduction) -> Tensor | float:
         """An example's share over its gradient. Scaled to sum to 1 over the step, this is its weight."""
-        return part.unit / (part.result.size if reduction == "mean" else 1)
+        return part.unit / {"mean": part.result.size, "sum": 1, "step_mean": self.size}[part.reduction or reduction]
 
     def uncovered(self) -> dict[str, Reason]:
         """This waits for the device if there were checks."""

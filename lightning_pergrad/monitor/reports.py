@@ -100,6 +100,9 @@ class Reports:
                 self._reporter.write_events(intervals, shown)
         with self.guard(WRITE):
             self._reporter.rewrite(state, final)
+        if final:
+            with self.guard(WRITE):
+                self._reporter.send_suspects(state)
         for stats, _ in state.backlog:
             self.console.comment(stats, outliers)
         return outliers

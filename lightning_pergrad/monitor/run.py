@@ -14,11 +14,11 @@ from lightning_pergrad.batch.description import Batch, describe
 from lightning_pergrad.batch.structure import map_batch
 from lightning_pergrad.execute.history import ModelHistory
 from lightning_pergrad.execute.model import MeasuredModel
-from lightning_pergrad.execute.options import Options
+from lightning_pergrad.execute.options import Options, Reduction
 from lightning_pergrad.execute.parameters import contents
 from lightning_pergrad.execute.session import Session
 from lightning_pergrad.factors.devices import on_device
-from lightning_pergrad.monitor import models
+from lightning_pergrad.monitor import models, reductions
 from lightning_pergrad.monitor.assembly import Commit, Key, local_coverage
 from lightning_pergrad.monitor.batches import BatchReader, Ids
 from lightning_pergrad.monitor.guard import MEASURE, Guard
@@ -68,6 +68,8 @@ class Run:
         self._current: tuple[Session, MicroBatch] | None = None
         self._collected: dict[Key, RankStep] = {}
         self._commits = 0
+        #: The losses of the first step.
+        self._watched: list[reductions.Watched] = []
         self._failed = self._several_backwards = False
 
     @property
@@ -128,12 +130,14 @@ class Run:
     def _saves_batches(self) -> bool:
         return self.reports.state.saved_batches < self.settings.save_batches
 
-    def watch(self, loss: Tensor, factor: Tensor | float = 1.0) -> None:
+    def watch(self, loss: Tensor, factor: Tensor | float = 1.0, reduction: Reduction | None = None) -> None:
         """`loss`, which was multiplied by `factor`, is about to be backpropagated."""
         if self._current is not None:
             self._progress.reach(Stage.LOSS)
             with self.guard(MEASURE, self._fail):
-                self._current[1].watch(loss, factor)
+                if not self._commits and (reduction or self.settings.reduction) == "mean":
+                    self._watched.append(reductions.Watched(reductions.terms_of(loss), self._current[0].size, factor))
+                self._current[1].watch(loss, factor, reduction)
 
     def pause(self) -> None:
         """What runs until `resume` is no forward pass, and not worth tracing."""
@@ -219,6 +223,10 @@ class Run:
     def _introduce(self, index: int, own: RankStep) -> None:
         shared = self.reports.steps.by_optimizer.get(index) if self.ranks.count > 1 else None
         coverage = local_coverage(own, self._index) if shared is None else on_host(shared).coverage
+        watched, self._watched = self._watched, []
+        is_bent = any(why.cause is Cause.BENT_LOSS for why in coverage.coupled)  # Then it sums no examples.
+        if self.ranks.rank == 0 and not is_bent and (message := reductions.misfit(watched)):
+            self.guard.warn(message)
         self.reports.console.introduce(index, coverage, all(part.ids is not None for part in own.parts))
 
     def report(self) -> list[Interval]:

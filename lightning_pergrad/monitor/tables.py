@@ -1,5 +1,6 @@
 """From a rank's side of a step to plain arrays, which can travel to the other ranks."""
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Mapping, Sequence
@@ -63,6 +64,20 @@ class RankTables:
     #: On the first steps, for a few small parameters: this rank's own gradient, and its count of `‖.grad‖²`.
     probes: Mapping[str, tuple[Array, float]]
     no_variance: Reason | None
+    #: Whether the loss was divided by a count over the whole step, of which the weights know only this rank's part.
+    step_mean: bool
+
+
+def over_all_ranks(ranks: Sequence[RankTables]) -> list[RankTables]:
+    """Under a mean over the whole step, each example weighs the same, however many its own rank has."""
+    usual, found = np.mean([tables.examples.shape[1] for tables in ranks]), []
+    for tables in ranks:
+        if tables.step_mean and 0 < (size := tables.examples.shape[1]) != usual:
+            tables = dataclasses.replace(tables, examples=tables.examples.copy(), layers=tables.layers.copy())
+            tables.examples[ByExample.WEIGHT] *= size / usual
+            tables.layers[ByLayer.MOMENT] /= size / usual
+        found.append(tables)
+    return found
 
 
 def host(values: Tensor | float | None) -> Array:
@@ -109,6 +124,7 @@ def tabulate(
         elements=count_elements(index, step.names().union(uncovered)),
         probes=_probes(step, dict(zip(totals.names, values.tolist(), strict=True)), uncovered),
         no_variance=no_variance,
+        step_mean=all((part.reduction or reduction) == "step_mean" for part in step.parts),
     )
     return tables, np.concatenate(shares, 1)
 

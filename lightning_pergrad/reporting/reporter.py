@@ -16,6 +16,8 @@ from lightning_pergrad.tracking.state import RunState
 _RUNNING, _FINAL, _SHOWN = 10_000, 1_000_000, 1000
 #: Files that are rewritten whole wait this many times as long as they took, and at least this many seconds.
 _REST, _PAUSE = 200, 2.0
+#: The number of suspects that go to the loggers.
+_SENT = 100
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Outputs:
     optimizers: int = 1
     #: The callback's, if it has one.
     name: str | None = None
+    #: Takes a key, the columns of a table, and its step.
+    log_table: Callable[[str, dict[str, list[Any]], int], None] | None = None
 
     def prefix(self, optimizer: int) -> str:
         label = formats.label(self.name)
@@ -82,6 +86,13 @@ class Reporter:
         if self.outputs.folder is not None and self.outputs.writer is not None:
             flagged = [outlier for interval in intervals for outlier in interval.outliers]
             self.outputs.folder.append(intervals, carried + flagged, first_step)
+
+    def send_suspects(self, state: RunState) -> None:
+        """Give the top of the sample table to the loggers."""
+        folder, send = self.outputs.folder, self.outputs.log_table
+        if folder is not None and send is not None and self._latest and (top := state.samples.rank(_SENT)).ids:
+            columns = {name: list(column) for name, column in folder.columns(top).items()}
+            send(f"{folder.label}/suspects", columns, max(stats.step for stats in self._latest.values()))
 
     def archive(self, state: RunState, step: int) -> None:
         """Keep the sample table as it stands under a name of its own."""
