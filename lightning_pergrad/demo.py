@@ -11,29 +11,63 @@ from lightning_pergrad.execute.options import check_count
 
 
 class Digits(LightningDataModule):
-    """Images of 8 × 8 pixels.
+    """Images of 8 × 8 pixels, with faults planted in as many as asked.
 
     Args:
         batch_size: The number of examples in a batch.
         wrong_labels: Give this many samples another digit's label.
         unscaled: Leave the pixels of this many of those in their raw range, 16 times too large.
+        noisy: Replace this many images with noise.
+        duplicates: Replace this many samples with near copies of others.
+        stamped: Give this many images a white corner and the label 0, as a backdoor would.
+        unlabelled: Give this many samples the label -100, which the loss ignores.
     """
 
-    def __init__(self, batch_size: int = 64, wrong_labels: int = 0, unscaled: int = 0) -> None:
+    def __init__(
+        self,
+        batch_size: int = 64,
+        wrong_labels: int = 0,
+        unscaled: int = 0,
+        noisy: int = 0,
+        duplicates: int = 0,
+        stamped: int = 0,
+        unlabelled: int = 0,
+    ) -> None:
         super().__init__()
         check_count("batch_size", batch_size, 1)
-        check_count("wrong_labels", wrong_labels, 0)
         check_count("unscaled", unscaled, 0)
+        counts = {"wrong_labels": wrong_labels, "noisy": noisy, "duplicates": duplicates}
+        counts |= {"stamped": stamped, "unlabelled": unlabelled}
+        for name, count in counts.items():
+            check_count(name, count, 0)
         digits, generator = load_digits(), torch.Generator().manual_seed(0)
         images, labels = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target)
-        if wrong_labels > len(labels):
-            raise ValueError(f"wrong_labels must be at most {len(labels)}, not {wrong_labels}.")
-        chosen = torch.randperm(len(labels), generator=generator)[:wrong_labels]
-        labels[chosen] = (labels[chosen] + torch.randint(1, 10, chosen.shape, generator=generator)) % 10
-        images[chosen[:unscaled]] *= 16
+        sizes = [*counts.values(), duplicates]
+        if sum(sizes) > len(labels):
+            names = " and ".join(name for name, count in counts.items() if count)
+            raise ValueError(f"{names} must be at most {len(labels)} samples, not {sum(sizes)}.")
+
+        chosen = torch.randperm(len(labels), generator=generator)[: sum(sizes)]
+        wrong, noise, copies, marked, blank, originals = chosen.split(sizes)
+        labels[wrong] = (labels[wrong] + torch.randint(1, 10, wrong.shape, generator=generator)) % 10
+        images[wrong[:unscaled]] *= 16
+        images[noise] = torch.rand(images[noise].shape, generator=generator)
+        images[copies] = images[originals] + 0.01 * torch.randn(images[copies].shape, generator=generator)
+        labels[copies] = labels[originals]
+        images[marked, :, :2, :2], labels[marked] = 1, 0
+        labels[blank] = -100
+
         self.batch_size, self.dataset = batch_size, TensorDataset(images, labels)
         #: The samples whose labels are wrong.
-        self.planted = set(chosen.tolist())
+        self.planted = set(wrong.tolist())
+        #: All samples with a planted fault, by the cause that the sample table should give them.
+        self.faults = {
+            "label": set(wrong[unscaled:].tolist()),
+            "input": {*wrong[:unscaled].tolist(), *noise.tolist()},
+            "rare": set(marked.tolist()),
+            "duplicate": {*copies.tolist(), *originals.tolist()},
+            "empty": set(blank.tolist()),
+        }
 
     def train_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
         return DataLoader(self.dataset, self.batch_size, shuffle=True)

@@ -177,6 +177,7 @@ def _statistics(
         levels=examples[ByExample.LEVEL],
         roughness=examples[ByExample.ROUGHNESS],
         layers=commit.index.layers,
+        layer_labels=commit.index.labels,
         layer_sq_norms=mean_sq_norms,
         layer_variances=np.where(known, spread.variance, np.nan),
         layer_signals=np.where(known, spread.signal, np.nan),

@@ -22,6 +22,7 @@ class ParameterIndex:
         self.layers = tuple(dict.fromkeys(map(layer_of, self.tensors)))
         numbers = {layer: index for index, layer in enumerate(self.layers)}
         self.layer_numbers = {name: numbers[layer_of(name)] for name in self.tensors}
+        self.labels = _labels(self.tensors, self.layers)
         self.sharded = frozenset(name for name, tensor in self.tensors.items() if is_sharded(tensor))
         self._owners = {name: id(t.owner if isinstance(t, FlatShard) else t) for name, t in self.tensors.items()}
 
@@ -37,3 +38,13 @@ class ParameterIndex:
         if held.issuperset(self._owners.values()):
             return self.tensors
         return {name: self.tensors[name] for name, key in self._owners.items() if key in held}
+
+
+def _labels(names: Iterable[str], layers: Iterable[str]) -> dict[str, str]:
+    """A layer goes by its module's name. Where other layers lie inside that module, a reader needs its parameters'."""
+    parents = {layer[:at] for layer in layers for at, letter in enumerate(layer) if letter == "."}
+    labels: dict[str, str] = {}
+    for name in names:
+        if (layer := name.rpartition(".")[0]) in parents and layer == layer_of(name):
+            labels[layer] = f"{labels[layer]}, {name.rpartition('.')[2]}" if layer in labels else name
+    return labels

@@ -112,6 +112,7 @@ class Reporter:
                 columns = {name: list(column) for name, column in folder.columns(ranking.top(_SHOWN)).items()}
                 status = [
                     {"optimizer": index, "no_variance": stats.no_variance and str(stats.no_variance)}
+                    | {"step": stats.step, "layer_labels": stats.layer_labels}
                     | stats.coverage.stored()
                     for index, stats in self._latest.items()
                 ]

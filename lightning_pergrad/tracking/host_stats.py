@@ -1,7 +1,7 @@
 """One optimizer step's statistics, once they are on the host."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,8 @@ class HostStats:
     #: This rank's examples: the place of its first, each one's squared norm by layer up to a factor, and the parameters
     #: in the order in which the backward pass finished with them.
     own: tuple[int, Array, Sequence[str]] | None = None
+    #: What to call the layers whose names are those of whole modules, such as `net.pos` for `net`.
+    layer_labels: Mapping[str, str] = field(default_factory=dict)
 
     def index(self, position: int) -> int:
         """Where the arrays have the example at this place."""

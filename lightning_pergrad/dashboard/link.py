@@ -1,0 +1,20 @@
+"""The address that opens the tab on a run. `static/state.js` reads it."""
+
+import os
+from pathlib import Path
+from urllib.parse import quote
+
+from lightning_pergrad.reporting import formats
+
+
+def link(run: str | os.PathLike[str], view: str | None = None, step: int | None = None) -> str:
+    """For a TensorBoard on its default port. `run` is a run's folder, or a callback's folder inside it."""
+    fields = {"run": whereabouts(run), "view": view, "step": step}
+    given = (f"&pergrad.{name}={quote(str(value), safe='/')}" for name, value in fields.items() if value is not None)
+    return "http://localhost:6006/#pergrad" + "".join(given)
+
+
+def whereabouts(run: str | os.PathLike[str]) -> str:
+    """What names a run whatever folder TensorBoard was pointed at."""
+    place = formats.locate(run)
+    return (place.resolve().as_posix() if isinstance(place, Path) else place).removesuffix(f"/{formats.FOLDER}")
