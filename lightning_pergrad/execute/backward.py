@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_pergrad import torch_compat
 from lightning_pergrad.execute import losses, uses
 from lightning_pergrad.execute.accumulator import NormAccumulator
+from lightning_pergrad.execute.features import read_features
 from lightning_pergrad.execute.fusion import Substitute
 from lightning_pergrad.execute.groups import GroupedReducer
 from lightning_pergrad.execute.losses import ExampleLosses
@@ -69,6 +70,7 @@ class BackwardPass:
         self.losses = ExampleLosses()
         #: For an inner pass, the factors of those edges.
         self.exported = Outcome()
+        self.features: Tensor | None = None
         self._nodes = nodes
         self._groups = GroupedReducer(self.maker.size, self.accumulator)
         self._handles: list[Any] = []
@@ -95,6 +97,8 @@ class BackwardPass:
         hooks += [(site.place, partial(self._enter_checkpoint, site)) for site in plan.checkpoints]
         if self.accumulator.options.losses and plan.class_loss is not None:
             hooks.append((plan.class_loss.reader, partial(self._read_loss, plan.class_loss)))
+        if self.accumulator.options.features and self.ports is None and plan.last_use is not None:
+            hooks.append((plan.last_use.place, partial(self._read_features, plan.last_use.place)))
         for site in plan.seeds:
             if site.role is Role.LEAF:
                 self.accumulator.decline(self.names([plan.leaves[site.place]]), Reason(Cause.APART))
@@ -180,6 +184,15 @@ class BackwardPass:
             self.losses = dataclasses.replace(self.losses, loss=loss, targets=targets)
         except Exception as error:
             self.accumulator.blame(error, "the loss")
+
+    def _read_features(self, place: int, grads: Grads) -> None:
+        node = self._nodes[place]
+        try:
+            with torch_compat.measuring(), self.maker.peeking(node) if self.context.packs else _AS_IS:
+                if (grad := grads[0]) is not None:
+                    self.features = read_features(node, self.roles.owners[place][0], grad, self.maker.size)
+        except Exception as error:
+            self.accumulator.blame(error, "the sketches")
 
     def _substitute(self, node: Any, substitute: Substitute) -> None:
         def finished(*_: Grads) -> None:

@@ -47,6 +47,8 @@ class Options:
     defers: bool = True
     #: Read each example's loss.
     losses: bool = False
+    #: Sketch what the last layer sees of each example.
+    features: bool = False
 
     @property
     def details(self) -> bool:

@@ -67,6 +67,8 @@ class BatchResult:
     loss_scale: Tensor | None
     #: Whether the loss depends on the batch's data, and not on noise alone.
     read_batch: bool
+    #: With `Options.features`, a sketch of the last layer's input, `[size, k]`.
+    features: Tensor | None
     losses: ExampleLosses
 
     def __bool__(self) -> bool:

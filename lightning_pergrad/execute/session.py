@@ -67,6 +67,7 @@ class Session:
         self._pass: BackwardPass | None = None
         self._coupling, self._losses = Coupling(), ExampleLosses()
         self._loss_scale: Tensor | None = None
+        self._features: Tensor | None = None
         self._met_batch = self._read_batch = size == 1
         self._joins_at_watch = 0
         self._unwatched = Reason(Cause.UNWATCHED)
@@ -225,6 +226,7 @@ class Session:
         finished, was_running, self._pass, self._task = self._pass, self._task is not None, None, None
         if finished is not None:
             self._attempt(finished.close)
+            self._features = finished.features if self._features is None else self._features
             known = {name: value for name, value in vars(self._losses).items() if value is not None}
             self._losses = dataclasses.replace(finished.losses, **known) if known else finished.losses
         if was_running:
@@ -279,6 +281,7 @@ class Session:
                 coupling=self._coupling,
                 loss_scale=self._loss_scale,
                 read_batch=self._read_batch,
+                features=self._features,
                 losses=self._losses,
             )
 
@@ -290,6 +293,7 @@ class Session:
         """The result of these parameters, after which the batch's next backward pass is of a new loss."""
         if result := self.result(names):
             self._accumulator.forget(names)
+            self._features = None
             self._losses, self._loss_scale = ExampleLosses(), None
         return result
 

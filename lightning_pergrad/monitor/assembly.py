@@ -185,4 +185,5 @@ def _statistics(
         signal=float(spread.signal.sum()) if resolved else np.nan,
         no_variance=why,
         own=own,
+        sketches=np.concatenate([tables.sketches for tables in ranks])[positions],
     )

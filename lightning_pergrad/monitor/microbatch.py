@@ -12,6 +12,7 @@ from lightning_pergrad.execute.result import BatchResult
 from lightning_pergrad.execute.session import Session
 from lightning_pergrad.monitor.batches import Ids
 from lightning_pergrad.monitor.rank_step import Part
+from lightning_pergrad.stats.inputs import Inputs
 from lightning_pergrad.tracking.candidates import OFFERED, Excerpt
 
 
@@ -20,8 +21,7 @@ class BatchContents:
     """What is noted of a batch before the step gets at it."""
 
     ids: Ids
-    #: The level and the roughness of each input.
-    inputs: tuple[Tensor, Tensor] | None
+    inputs: Inputs
     #: The samples whose previews are wanted.
     requested: Excerpt | None
     #: With `save_batches`, a copy of the batch.
@@ -98,8 +98,8 @@ class MicroBatch:
         """Inputs that are not finite come first, then gradients that are not, then the largest."""
         scale = self._factor if result.loss_scale is None else result.loss_scale * self._factor
         ranks = result.sq_norms.sum(0).mul_((result.size / scale) ** 2).nan_to_num_(1e37, 1e37)
-        inputs = self._contents.inputs
-        return ranks if inputs is None else ranks.masked_fill_(inputs[0].isinf().to(ranks.device), torch.inf)
+        level = self._contents.inputs.level
+        return ranks if level is None else ranks.masked_fill_(level.isinf().to(ranks.device), torch.inf)
 
     def _cut(self, priorities: Tensor) -> Excerpt:
         size = priorities.shape[0]

@@ -14,6 +14,7 @@ from lightning_pergrad.execute.result import BatchResult
 from lightning_pergrad.execute.tables import index_of
 from lightning_pergrad.monitor.batches import Ids
 from lightning_pergrad.reasons import Reason
+from lightning_pergrad.stats.inputs import Inputs
 from lightning_pergrad.tracking.candidates import Excerpt
 
 
@@ -38,8 +39,7 @@ class Part:
     factor: Tensor | float
     loss: Tensor | None
     ids: Ids
-    #: The level and the roughness of each input.
-    inputs: tuple[Tensor, Tensor] | None
+    inputs: Inputs
     #: Examples that may be shown later. Those that were not asked for have the priorities of all.
     excerpts: tuple[tuple[Excerpt, Tensor | None], ...]
     #: With `save_batches`, the batch as it was before the step.

@@ -35,6 +35,7 @@ from lightning_pergrad.monitor.window import AccumulationWindow, has_grad_hooks
 from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.reporting.reporter import Outputs
+from lightning_pergrad.stats.inputs import summarise
 from lightning_pergrad.tracking.candidates import Excerpt
 from lightning_pergrad.tracking.state import RunState
 
@@ -104,6 +105,7 @@ class Run:
                 totals=has_grad_hooks(tensors),
                 sums=self.ranks.together and not self._commits,
                 losses=True,
+                features=ids is not None or self.settings.sample_id is not None,
             )
             session = Session(self._measured, self._history, size, options, tensors, self._window)
             with torch_compat.measuring():
@@ -124,7 +126,7 @@ class Run:
                 requested = Excerpt.of(batch, on_device(np.array(positions), device), described.size, described.dim)
         if self._saves_batches:
             copy = map_batch(lambda value: value.clone() if isinstance(value, Tensor) else value, batch)
-        return BatchContents(ids, self._reader.inputs(described), requested, copy)
+        return BatchContents(ids, summarise(described, ids is not None), requested, copy)
 
     @property
     def _saves_batches(self) -> bool:

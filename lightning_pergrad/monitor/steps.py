@@ -11,7 +11,7 @@ from lightning_pergrad.monitor.assembly import Assembler, Commit
 from lightning_pergrad.monitor.guard import MEASURE, Guard
 from lightning_pergrad.monitor.measurement import LocalMeasurement, Measurement, on_host
 from lightning_pergrad.monitor.ranks import Ranks
-from lightning_pergrad.tracking.host_stats import HostStats
+from lightning_pergrad.tracking.host_stats import SKETCHES, HostStats
 
 #: However rarely the Trainer logs, a report is due once this many bytes or steps wait for one.
 _WAITING_BYTES, _WAITING_STEPS = 64 << 20, 1024
@@ -49,7 +49,7 @@ class StepQueue:
         """Collective."""
         steps = {key: step.without_batches() for key, step in commit.steps.items()}
         results = [part.result for step in steps.values() for part in step.parts]
-        self._waiting_bytes += sum(result.sq_norms.nbytes for result in results)
+        self._waiting_bytes += sum(result.sq_norms.nbytes + result.size * SKETCHES.itemsize for result in results)
         self._waiting_steps += 1
         first = next(iter(commit.index.tensors.values()))
         dtype = torch.float64 if any(result.sq_norms.dtype == torch.float64 for result in results) else torch.float32

@@ -15,7 +15,7 @@ from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.monitor.parameters import ParameterIndex
 from lightning_pergrad.monitor.rank_step import NamedValues, Part, RankStep
 from lightning_pergrad.reasons import Cause, Reason
-from lightning_pergrad.tracking.host_stats import Array
+from lightning_pergrad.tracking.host_stats import SKETCHES, Array
 
 _PROBES = 4
 
@@ -66,6 +66,8 @@ class RankTables:
     no_variance: Reason | None
     #: Whether the loss was divided by a count over the whole step, of which the weights know only this rank's part.
     step_mean: bool
+    #: A record of type `SKETCHES` for each example.
+    sketches: Array
 
 
 def over_all_ranks(ranks: Sequence[RankTables]) -> list[RankTables]:
@@ -125,6 +127,7 @@ def tabulate(
         probes=_probes(step, dict(zip(totals.names, values.tolist(), strict=True)), uncovered),
         no_variance=no_variance,
         step_mean=all((part.reduction or reduction) == "step_mean" for part in step.parts),
+        sketches=_sketches(step.parts),
     )
     return tables, np.concatenate(shares, 1)
 
@@ -157,12 +160,23 @@ def _totals(step: RankStep) -> tuple[NamedValues, Reason | None]:
 
 def _by_example(part: Part, sq_shares: Array | float, weight: Array) -> Array:
     losses, table = part.result.losses, np.empty((len(ByExample), part.result.size))
-    level, roughness = part.inputs or (None, None)
+    level, roughness = part.inputs[:2]
     scaled_up = part.result.dtype == torch.float16 and host(part.unit) > 1 and np.isfinite(host(part.loss)).all()
     table[ByExample.SQ_SHARE], table[ByExample.WEIGHT], table[ByExample.MAY_OVERFLOW] = sq_shares, weight, scaled_up
     for row, values in enumerate((losses.loss, losses.targets, losses.sq_error, level, roughness), ByExample.LOSS):
         table[row] = host(values)
     return table
+
+
+def _sketches(parts: Sequence[Part]) -> Array:
+    records, start = np.full(sum(part.result.size for part in parts), np.nan, SKETCHES), 0
+    for part in parts:
+        own, inputs, start = records[start : start + part.result.size], part.inputs, start + part.result.size
+        found = inputs.sketch, part.result.features, inputs.cross_roughness, inputs.pairs
+        for name, values in zip(SKETCHES.names or (), found, strict=True):
+            if values is not None:
+                own[name] = values.numpy(force=True)
+    return records
 
 
 def _ids(parts: Sequence[Part]) -> Array | None:

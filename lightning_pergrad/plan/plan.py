@@ -11,6 +11,13 @@ from lightning_pergrad.plan.roles import Role
 from lightning_pergrad.rules.chains import RESHAPES, SAME_SHAPE
 
 _CLASS_LOSSES = ("NllLossBackward0", "NllLoss2DBackward0")
+#: For the nodes that apply a weight to rows: which input is the weight, and the name under which the rows are saved.
+WEIGHTED = {
+    "AddmmBackward0": (2, "mat1"),
+    "MmBackward0": (1, "self"),
+    "LinearBackward0": (1, "input"),
+    "ConvolutionBackward0": (1, "input"),
+}
 #: A leaf, and the kinds of node that its gradient passes through. Checks that pass for one hold for the other.
 Signature = tuple[Leaf, frozenset[str]]
 
@@ -64,8 +71,15 @@ class Plan:
     leaves: dict[int, Leaf]
     signatures: frozenset[Signature]
     meets_batch: bool
+    #: The use of a weight that is nearest to the loss.
+    last_use: Site | None
     #: The edge into the graph's cross-entropy, if it has exactly one.
     class_loss: Edge | None
+
+
+def _applies_weight(site: Site) -> bool:
+    is_known = site.role is Role.OWNED and site.name in WEIGHTED
+    return is_known and any(route.input == WEIGHTED[site.name][0] for route in site.routes)
 
 
 def make_plan(topology: Topology, roles: bytes) -> Plan:
@@ -133,5 +147,6 @@ def make_plan(topology: Topology, roles: bytes) -> Plan:
         leaves=leaves,
         signatures=frozenset((leaf, frozenset(passed[leaf])) for leaf in leaves.values()),
         meets_batch=Role.OWNED in roles,
+        last_use=next(filter(_applies_weight, meeting), None),
         class_loss=losses[0] if len(losses) == 1 and roles[losses[0].source] == Role.OWNED else None,
     )

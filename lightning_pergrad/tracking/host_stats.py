@@ -11,6 +11,8 @@ from lightning_pergrad.reasons import Reason
 
 Array = NDArray[Any]
 SampleId = int | str
+#: What the sample table alone reads of an example: sketches of its input and of the last layer's, and more of `Inputs`.
+SKETCHES = np.dtype([("input", "f4", 32), ("features", "f4", 64), ("cross_roughness", "f4"), ("pairs", "f4")])
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class HostStats:
     own: tuple[int, Array, Sequence[str]] | None = None
     #: What to call the layers whose names are those of whole modules, such as `net.pos` for `net`.
     layer_labels: Mapping[str, str] = field(default_factory=dict)
+    #: Records of type `SKETCHES`.
+    sketches: Array | None = None
 
     def index(self, position: int) -> int:
         """Where the arrays have the example at this place."""
