@@ -4,6 +4,7 @@ Importing this never fails. A name that torch has dropped is reported by `missin
 """
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -96,7 +97,7 @@ def at_end_of_pass(callback: Callable[[], None]) -> None:
 
 def after_reduction(callback: Callable[[], None]) -> None:
     """Call `callback` later still, when DDP and FSDP have reduced the gradients."""
-    at_end_of_pass(lambda: at_end_of_pass(callback))
+    at_end_of_pass(functools.partial(_engine.queue_callback, callback))
 
 
 def output_shape(node: Any, output: int) -> tuple[int, ...]:

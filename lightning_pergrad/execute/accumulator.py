@@ -37,6 +37,8 @@ class NormAccumulator:
         self.dtypes: set[torch.dtype] = set()
         #: Errors of our own, which left parameters unmeasured.
         self.errors: list[Exception] = []
+        #: Set once some work has stopped halfway, after which no parameter's numbers can be trusted.
+        self.failure: Reason | None = None
         #: The parameters that were reached by more than one pass.
         self.repeated: set[str] = set()
         self.saw_second_pass = False
@@ -87,6 +89,9 @@ class NormAccumulator:
             error = error.with_traceback(None)
         self.errors.append(error)
         return Reason(Cause.FAILED, f"{where}: {first_line(error)}")
+
+    def fail(self, error: Exception) -> None:
+        self.failure = self.blame(error, "a backward pass")
 
     def promise(self, names: Mapping[str, None]) -> None:
         """The factors of these parameters will come to `add_group`."""

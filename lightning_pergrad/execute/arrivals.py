@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_pergrad.containment import OnError, contain
 from lightning_pergrad.plan.graph import Leaf
 from lightning_pergrad.plan.plan import Plan
 
@@ -16,8 +17,8 @@ class GradientHooks:
     The hooks sit on autograd's nodes and not on the model. A replayed step with nothing to check needs none.
     """
 
-    def __init__(self, listener: Callable[[str, Tensor, Tensor], None]) -> None:
-        self._listener: Callable[[str, Tensor, Tensor], None] | None = listener
+    def __init__(self, listener: Callable[[str, Tensor, Tensor], None], on_error: OnError) -> None:
+        self._listener: Callable[[str, Tensor, Tensor], None] | None = functools.partial(contain, on_error, listener)
         self._handles: dict[Any, Any] = {}
 
     def hook(self, node: Any, name: str, leaf: Tensor) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad import torch_compat
+from lightning_pergrad.containment import contain, surround
 from lightning_pergrad.execute import losses, uses
 from lightning_pergrad.execute.accumulator import NormAccumulator
 from lightning_pergrad.execute.features import read_features
@@ -104,8 +105,12 @@ class BackwardPass:
                 self.accumulator.decline(self.names([plan.leaves[site.place]]), Reason(Cause.APART))
             else:
                 hooks.append((site.place, partial(self._seed, site)))
-        nodes = self._nodes
-        self._handles += [nodes[place].register_prehook(hook) for place, hook in hooks if nodes[place] is not running]
+        nodes, fail = self._nodes, self.accumulator.fail
+        self._handles += [
+            nodes[place].register_prehook(partial(contain, fail, hook))
+            for place, hook in hooks
+            if nodes[place] is not running
+        ]
         for place, hook in hooks:
             if nodes[place] is running:
                 hook(grads)
@@ -121,11 +126,8 @@ class BackwardPass:
         self._flush()
 
     def _flush(self, _: Grads = ()) -> None:
-        try:
-            with torch_compat.measuring():
-                self._groups.flush()
-        except Exception as error:
-            self.accumulator.decline(self.names(self.plan.leaves.values()), self.accumulator.blame(error, "a group"))
+        with torch_compat.measuring():
+            self._groups.flush()
 
     def _put_off(self, use: DirectUse, grads: Grads) -> None:
         """The quick way for a use whose factors are needed for their norms alone."""
@@ -195,10 +197,9 @@ class BackwardPass:
             self.accumulator.blame(error, "the sketches")
 
     def _substitute(self, node: Any, substitute: Substitute) -> None:
-        def finished(*_: Grads) -> None:
-            substitute.stop()
-
-        self._handles.append(node.register_hook(finished))
+        self._handles.append(
+            node.register_hook(functools.partial(contain, self.accumulator.fail, lambda *_: substitute.stop()))
+        )
         substitute.start()
 
     def _seed(self, site: Site, grads: Grads) -> None:
@@ -313,9 +314,9 @@ class BackwardPass:
         function, failure = node.run_function, [Reason(Cause.UNWATCHED)]
         self._flush()
 
-        def traced(*args: Any) -> Any:
+        def traced(run: Callable[..., Any], *args: Any) -> Any:
             node.run_function = function
-            outputs, inner = self.context.recompute(function, args, ports, self.roles.owners[site.place])
+            outputs, inner = self.context.recompute(run, args, ports, self.roles.owners[site.place])
             if isinstance(inner, Reason):
                 failure.append(inner)
             else:
@@ -329,5 +330,5 @@ class BackwardPass:
             with torch_compat.measuring():
                 self._flow(site, inner.exported if inner else Outcome.failed(site, failure[-1]))
 
-        node.run_function = traced
-        self._handles.append(node.register_hook(finished))
+        node.run_function = functools.partial(surround, self.accumulator.fail, function, traced)
+        self._handles.append(node.register_hook(functools.partial(contain, self.accumulator.fail, finished)))

@@ -102,15 +102,15 @@ class ForwardTrace:
     def inside_backward(self) -> Iterator[None]:
         """Follow a forward pass that runs during a backward pass. Its thread may number nodes in its own way."""
         was_on, outer = self.tracer in torch_compat.dispatch_modes(), self.guard
-        if outer is not None:
-            outer.states.retire()
-            self.replay_calls((), lambda run, _: run(), watchful=True, audit=outer.audit)
-        self.start()
         try:
+            if outer is not None:
+                outer.states.retire()
+                self.replay_calls((), lambda run, _: run(), watchful=True, audit=outer.audit)
+            self.start()
             yield
         finally:
-            self.stop()
-            self.guard = outer
+            inner, self.guard = self.guard, outer
+            (inner or self.tracer).stop()
             self.tracer.tell_first(outer)
             if was_on:
                 self.tracer.start()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_pergrad import torch_compat
 from lightning_pergrad.batch.description import Batch
+from lightning_pergrad.containment import contain
 from lightning_pergrad.execute.accumulator import NormAccumulator
 from lightning_pergrad.execute.arrivals import GradientHooks
 from lightning_pergrad.execute.backward import BackwardPass, Grads
@@ -59,7 +60,7 @@ class Session:
         self._model, self._history, self._listener = model, history, listener
         self._names = model.tensors.keys() if names is None else names
         self._accumulator = NormAccumulator(size, options, history.checks.cancelling)
-        self._arrivals = GradientHooks(self._arrive)
+        self._arrivals = GradientHooks(self._arrive, self._accumulator.fail)
         self._trace: ForwardTrace | None = None
         self._planner: PassPlanner | None = None
         self._watched: dict[Root, Any] = {}
@@ -163,7 +164,9 @@ class Session:
             self._joins_at_watch = trace.joins()
         root = Root(loss.grad_fn, loss.output_nr)
         self._history.before_own_hooks()
-        self._watched[root] = root.node.register_prehook(functools.partial(self._reach, root, own_call))
+        self._watched[root] = root.node.register_prehook(
+            functools.partial(contain, self._accumulator.fail, self._reach, root, own_call)
+        )
         self._history.after_own_hooks()
 
     def _unwatch(self) -> None:
@@ -200,11 +203,13 @@ class Session:
         self._end_pass()
         self._task, self.passes = torch_compat.running_pass(), self.passes + 1
         self._history.before_own_hooks()
-        torch_compat.at_end_of_pass(self._end_pass)
+        torch_compat.at_end_of_pass(functools.partial(contain, self._accumulator.fail, self._end_pass))
         if self._trace is not None:
             self._trace.tracer.pause()
         if self._listener is not None:
-            torch_compat.after_reduction(functools.partial(self._attempt, self._listener.after_pass))
+            torch_compat.after_reduction(
+                functools.partial(contain, self._accumulator.fail, self._attempt, self._listener.after_pass)
+            )
             self._attempt(self._listener.before_pass)
         if torch_compat.pass_keeps_graph():
             self._accumulator.keep(self._names)
@@ -240,12 +245,8 @@ class Session:
         self._history.checks.submit(findings, frozenset() if self._planner is None else self._planner.signatures)
 
     def _attempt(self, work: Callable[[], None]) -> None:
-        """If this fails, no parameter's numbers can be trusted."""
-        try:
-            with torch_compat.measuring():
-                work()
-        except Exception as error:
-            self._accumulator.decline(list(self._accumulator.measured), self._accumulator.blame(error, "a pass's end"))
+        with torch_compat.measuring():
+            contain(self._accumulator.fail, work)
 
     def _arrive(self, name: str, leaf: Tensor, gradient: Tensor) -> None:
         accumulator = self._accumulator
@@ -263,6 +264,9 @@ class Session:
         known = self._accumulator
         if self._task is not None:
             self._attempt(self._settle)
+        if known.failure is not None:
+            trained = [name for name in self._names if self._model.tensors[name].requires_grad]
+            known.decline([*known.measured, *trained], known.failure)
         if not self._met_batch:
             known.decline(list(known.measured), Reason(Cause.NO_BATCH))
         measured = tuple(known.measured if names is None else [name for name in known.measured if name in names])

@@ -12,7 +12,7 @@ from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.driver import Driver
 from lightning_pergrad.integration.identity import SampleIdTracker
-from lightning_pergrad.monitor.guard import Guard
+from lightning_pergrad.monitor.guard import MEASURE, Guard
 from lightning_pergrad.monitor.measurement import Measurement
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.run import Run
@@ -201,7 +201,11 @@ class PerGradCallback(_EitherCallback):
     def _stop(self, alone: bool) -> None:
         identity, driver, self._ids = self._ids, self._driver, None
         if identity is not None:
-            identity.close()
+            with self._guard("identify samples"):
+                identity.close()
         if driver is not None:
-            self._last, self._by_optimizer, self._driver = self.last, self.by_optimizer, None
-            driver.close(alone)
+            with self._guard(MEASURE):
+                self._last, self._by_optimizer = self.last, self.by_optimizer
+            self._driver = None
+            with driver.run.together():
+                driver.close(alone)

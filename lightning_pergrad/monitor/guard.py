@@ -25,7 +25,8 @@ class Guard:
             yield
         except Exception as error:
             if undo is not None:
-                undo()
+                with contextlib.suppress(Exception):  # What failed may well fail again, and the first error tells more.
+                    undo()
             if error is self._users_error:
                 raise
             self.report(activity, error)

@@ -104,17 +104,20 @@ class Monitor:
         """Run one batch's forward and backward passes inside this block. Several blocks accumulate."""
         if self._closed:
             raise RuntimeError("This monitor is closed. Make another, and give it the state_dict of this one.")
-        if self._due(self._every):
-            self._run.begin(batch)
+        with self._run.together():
+            if self._due(self._every):
+                self._run.begin(batch)
         self._capturing = True
         try:
             yield
         except BaseException:
-            self._run.abandon()
+            with self._run.together():
+                self._run.abandon()
             raise
         finally:
             self._capturing = False
-        self._run.end()
+        with self._run.together():
+            self._run.end()
 
     def watch(self, loss: Tensor) -> Tensor:
         """Name the batch's loss, and return it. Dividing or scaling it after this call is undone in the results."""
@@ -122,14 +125,18 @@ class Monitor:
             raise TypeError(f"loss must be a tensor, not {type(loss).__name__}.")
         if not self._capturing and self._due(self._every):
             raise RuntimeError("Call watch inside the `with monitor.capture(batch)` block.")
-        self._run.watch(loss)
+        with self._run.together():
+            self._run.watch(loss)
         return loss
 
     def step(self) -> None:
         """Call once for each optimizer step, just before or after it, on every rank."""
-        run, logs, measures, step = self._run, self._due(self._log_every), self._due(self._every), self._step
-        self._step += 1
+        run, step = self._run, self._step
         with run.together():
+            try:
+                logs, measures = self._due(self._log_every), self._due(self._every)
+            finally:
+                self._step += 1
             if measures:
                 run.end()
                 run.collect(None, 0)
@@ -170,7 +177,8 @@ class Monitor:
             return
         self._closed = True
         try:
-            self._run.close(alone)
+            with self._run.together():
+                self._run.close(alone)
         finally:
             if self._run.ranks.rank == 0:
                 with self._run.guard(WRITE):

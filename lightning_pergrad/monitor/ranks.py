@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import queue
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from lightning_pergrad.containment import contain
 from lightning_pergrad.reasons import first_line
 
 T = TypeVar("T")
@@ -30,7 +32,7 @@ class Ranks:
         #: Why the ranks no longer talk, if they did at first.
         self.parted: str | None = None
         self._group = _connect() if self.count > 1 else None
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._worker = None if self._group is None else threading.Thread(target=self._work, name="pergrad", daemon=True)
         if self._worker is not None:
             self._worker.start()
@@ -42,10 +44,13 @@ class Ranks:
     def submit(self, job: Callable[[], T]) -> "Future[T]":
         """Run `job`, which may call `all_gather_object`, after those before it. All ranks must submit the same."""
         future: Future[T] = Future()
-        if self._worker is None:
-            self._run(job, future)
-        else:
-            self._jobs.put((job, future))
+
+        def fail(error: Exception) -> None:
+            self._disconnect(first_line(error))
+            future.set_exception(error)
+
+        task = functools.partial(contain, fail, lambda: future.set_result(job()))
+        task() if self._worker is None else self._jobs.put(task)
         return future
 
     def exchange(self, topic: str, message: T) -> dict[int, T]:
@@ -82,16 +87,9 @@ class Ranks:
             self._worker.join()
 
     def _work(self) -> None:
-        while (item := self._jobs.get()) is not None:
-            self._run(*item)
-            del item
-
-    def _run(self, job: Callable[[], T], future: "Future[T]") -> None:
-        try:
-            future.set_result(job())
-        except Exception as error:
-            self._disconnect(first_line(error))
-            future.set_exception(error)
+        while (task := self._jobs.get()) is not None:
+            task()
+            del task
 
     def _disconnect(self, why: str) -> None:
         group, self._group = self._group, None

@@ -154,9 +154,10 @@ class Run:
         """The batch has had its last backward pass."""
         if self._current is None:
             return
-        (session, micro), self._current = self._current, None
+        session, micro = self._current
         with self.guard(MEASURE, self._fail):
             session.close()
+            self._current = None
             if (result := micro.end()) and not micro.is_watched:
                 self.guard.warn("a backward pass ran without monitor.watch(loss), and was not measured.")
             self._progress.reach(Stage.BACKWARD if result or session.passes else Stage.BATCH)
@@ -172,10 +173,10 @@ class Run:
 
     def abandon(self) -> None:
         """Drop the batches that no optimizer has used yet."""
-        current, self._current = self._current, None
         self._window.clear()
-        if current is not None:
-            current[0].close()
+        if self._current is not None:
+            self._current[0].close()  # If this stops halfway, the next call takes the rest of its hooks off.
+        self._current = None
 
     def skip(self) -> None:
         """A batch or a step goes by that is not to be measured."""

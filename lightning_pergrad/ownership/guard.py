@@ -17,6 +17,7 @@ from torch import Tensor, is_grad_enabled
 from torch.overrides import TorchFunctionMode
 
 from lightning_pergrad import torch_compat
+from lightning_pergrad.containment import contain, surround
 from lightning_pergrad.ownership import effects
 from lightning_pergrad.ownership.effects import EFFECTS, QUICK_EFFECTS, Effect
 from lightning_pergrad.ownership.layout import FREE
@@ -119,12 +120,17 @@ class CallGuard(TorchFunctionMode):
                 self._references[identity] = ref(result, partial(self._forget, identity))
             else:
                 for tensor, own in zip(result, state, strict=True):
-                    self.states.set(tensor, own)
+                    contain(self.tracer.fail, self.states.set, tensor, own)
             self._log += nodes, next_node_number()
         return result
 
     def _call(self, quick_key: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Any call. If it is a simple one that can be replayed, `quick_key` will find it from now on."""
+        return surround(
+            self.tracer.fail, partial(func, *args, **kwargs), partial(self._follow, quick_key, func, args, kwargs)
+        )
+
+    def _follow(self, quick_key: Any, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         with_gradients = is_grad_enabled()
         parts = [func, with_gradients, is_autocasting()]
         try:
@@ -136,26 +142,25 @@ class CallGuard(TorchFunctionMode):
                 parts += args[0] is args[1], args[1] is args[2]
             effect = None if self.audit else EFFECTS.get(key := tuple(parts))
         except Exception:  # A tensor without plain memory, or an argument of some other class.
-            return self._trace(None, func, args, kwargs)
+            return self._trace(None, func, args, kwargs, run)
         # Anyone else's dispatch mode must see the operators too.
         if self.audit or (self.watchful and torch_compat.count_dispatch_modes() != 1):
-            return self._trace(tuple(parts), func, args, kwargs)
+            return self._trace(tuple(parts), func, args, kwargs, run)
         if effect is not None and effect.counted is not None and effect.counted.number != len(self.tracer.counts):
-            return self._trace(None, func, args, kwargs)
+            return self._trace(None, func, args, kwargs, run)
         if (like := effect or effects.of_another_size(key)) is None:
-            return self._trace(key, func, args, kwargs)
+            return self._trace(key, func, args, kwargs, run)
         with torch_compat.without_dispatch_modes() if self.watchful else _AS_IS:
-            result = func(*args, **kwargs)
-        try:
-            results = [result] if type(result) is Tensor else flatten(result)
-            if (effect := effect or effects.resize(like, key, results, args)) is not None:
-                self._replay(effect, results, args, kwargs)
-                if quick_key is not None:
-                    effects.make_quick(quick_key, effect, result)
-        except Exception as error:
-            self.tracer.fail(error)
+            result = run()
+        results = [result] if type(result) is Tensor else flatten(result)
+        if (effect := effect or effects.resize(like, key, results, args)) is not None:
+            self._replay(effect, results, args, kwargs)
+            if quick_key is not None:
+                effects.make_quick(quick_key, effect, result)
         # A view or a cast changes nothing, so one that turns out otherwise at this size is simply made again.
-        return self._trace(key, func, args, kwargs) if effect is None and (like.is_view or like.is_idle) else result
+        return (
+            self._trace(key, func, args, kwargs, run) if effect is None and (like.is_view or like.is_idle) else result
+        )
 
     def _prepare(self, with_gradients: bool, args: Any, kwargs: Any) -> None:
         """A custom function runs without gradients, and then gives its outputs a node that no call has made."""
@@ -217,18 +222,19 @@ class CallGuard(TorchFunctionMode):
         if effect.counted is not None:
             self.tracer.add_count(effect.counted.of(_tensors(args, kwargs)))
 
-    def _trace(self, key: tuple[Any, ...] | None, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _trace(
+        self, key: tuple[Any, ...] | None, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]
+    ) -> Any:
         tracer, tensors = self.tracer, _tensors(args, kwargs)
         if func in _BACKWARD:
             with tracer.paused():
-                return self._on_backward(lambda: func(*args, **kwargs), tensors)
-        with tracer.failing():
-            self._before_tracing(func, tensors, kwargs)
-            before = [tracer.labels[tensor] for tensor in tensors]
+                return self._on_backward(run, tensors)
+        self._before_tracing(func, tensors, kwargs)
+        before = [tracer.labels[tensor] for tensor in tensors]
         activity, self._is_tracing = tracer.begin_activity(), True
         try:
             with _AS_IS if self.watchful else tracer.running():
-                result = func(*args, **kwargs)
+                result = run()
         finally:
             self._is_tracing = False
         if not tracer.is_tracing:

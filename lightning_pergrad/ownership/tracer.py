@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_pergrad import torch_compat
+from lightning_pergrad.containment import contain, surround
 from lightning_pergrad.ownership.calls import BoundCall, Call, Label, Operand, is_view, label, operator_name, tags
 from lightning_pergrad.ownership.counts import Count
 from lightning_pergrad.ownership.inference import infer, infer_apart, infer_bound, maybe_overwritten
@@ -218,7 +219,7 @@ class Tracer(TorchDispatchMode):
         if not torch.is_grad_enabled():
             self.hidden_reads.setdefault(id(leaf), set()).add(torch_compat.next_node_number())
         elif (known := self.labels[leaf]).layout != FREE and id(leaf) not in self._slopes:
-            hook = functools.partial(self._own_slope, self.labels.owners(leaf), known)
+            hook = functools.partial(contain, self.fail, self._own_slope, self.labels.owners(leaf), known)
             self._slopes[id(leaf)] = leaf.register_hook(hook)
 
     def _own_slope(self, owners: Owners, source: Label, slope: Tensor | None) -> None:
@@ -232,37 +233,31 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # An operator that no torch function encloses arrives with the function modes still on.
         with torch_compat.without_function_modes():
-            return self._follow(func, args, kwargs or {})
+            run = functools.partial(func, *args, **(kwargs or {}))
+            return surround(self.fail, run, functools.partial(self._follow, func, args, kwargs or {}))
 
-    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         if not self.is_tracing or func is _aten.record_stream.default:
-            return func(*args, **kwargs)
+            return run()
         if torch.is_inference_mode_enabled() and _is_composite(func):
             # With autograd off these arrive whole, and their parts are the operators that are known here.
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         tensors: list[Tensor] = []
-        try:
-            if self._replayer is not None:
-                self._replayer.before_operator()
-            if (hooks := torch_compat.saved_tensor_hooks(False)) is not None:
-                # A custom function's node is made before its operators run, and a built-in one's just before this.
-                self.packs = True
-                self.pack_hooks.setdefault(torch_compat.next_node_number() - 1, hooks[0])
-            if (position := _LAYERS.get(func)) is not None:
-                self._anchor_latent(args[position], args[position + 1])
-            described = self._describe(args, tensors)
-            named = tuple(zip(kwargs, self._describe(kwargs.values(), tensors), strict=True))
-        except Exception as error:
-            self.fail(error)
-        result = func(*args, **kwargs)
-        if self.error is None:
-            try:
-                results = [result] if isinstance(result, Tensor) else flatten(result)
-                outputs = tuple([locate(item) if isinstance(item, Tensor) else None for item in results])
-                self._record(Call(func, described, named, outputs), tensors, results)
-            except Exception as error:
-                self.fail(error)
+        if self._replayer is not None:
+            self._replayer.before_operator()
+        if (hooks := torch_compat.saved_tensor_hooks(False)) is not None:
+            # A custom function's node is made before its operators run, and a built-in one's just before this.
+            self.packs = True
+            self.pack_hooks.setdefault(torch_compat.next_node_number() - 1, hooks[0])
+        if (position := _LAYERS.get(func)) is not None:
+            self._anchor_latent(args[position], args[position + 1])
+        described = self._describe(args, tensors)
+        named = tuple(zip(kwargs, self._describe(kwargs.values(), tensors), strict=True))
+        result = run()
+        results = [result] if isinstance(result, Tensor) else flatten(result)
+        outputs = tuple([locate(item) if isinstance(item, Tensor) else None for item in results])
+        self._record(Call(func, described, named, outputs), tensors, results)
         return result
 
     def _anchor_latent(self, data: Tensor, weight: Tensor) -> None:

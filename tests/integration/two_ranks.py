@@ -1,8 +1,12 @@
 """Scenarios that `test_distributed` runs in two processes, one after another. Each asserts on both ranks."""
 
+import contextlib
+import copy
 import json
+import logging
 import os
 import pickle
+import shutil
 import sys
 import traceback
 import warnings
@@ -28,6 +32,8 @@ from lightning_pergrad.execute.parameters import plain_name
 from lightning_pergrad.monitor import assembly, batches
 from lightning_pergrad.reporting import formats
 from tests import oracle
+from tests.faults import Faults, modes
+from tests.integration.test_no_harm import Plain
 from tests.integration.test_settings import Manual, uneven
 from tests.training import Steps, Task, dataset, fit, loader, losses, network, scalars, trainer
 
@@ -227,6 +233,70 @@ def a_rank_that_fails_hangs_nobody():
 
 
 @scenario
+def a_fault_in_any_call_of_ours_on_one_rank_leaves_the_weights_as_they_were():
+    """Rank 0, which also writes, has one fault in each step, until every call that it makes has failed once."""
+    # These talk to no rank, and `tests/monitor/test_faults.py` goes through their calls.
+    spared = "batch ownership plan execute rules factors stats tracking reporting monitor/tables.py"
+    faults, steps = Faults(spared.split()), 4
+
+    class Arming(L.Callback):
+        def on_train_start(self, *_):
+            if not RANK:
+                faults.arm()
+
+        on_train_batch_end = on_train_start
+
+    def run(task, *callbacks):
+        with faults:
+            trainer(callbacks, strategy="ddp", devices=2, log_every_n_steps=2).fit(task, loader(8 * steps, 4))
+        return torch.cat([parameter.flatten() for parameter in task.parameters()])
+
+    net, count, harmed = network(), -1, []
+    want = run(Plain(copy.deepcopy(net)))
+    while count < (count := everyones(len(faults.failed))[0]):
+        with warnings.catch_warnings(), contextlib.redirect_stdout(None):
+            warnings.simplefilter("ignore")
+            got = run(Plain(copy.deepcopy(net)), PerGradCallback(sample_id=2), Arming())
+        harmed += [] if torch.equal(got, want) and not modes() else faults.failed[count:] or ["rank 1"]
+        if not RANK:
+            shutil.rmtree("logs")
+    assert not harmed
+    assert count > 150
+
+
+@scenario
+def uneven_inputs_under_join():
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with Monitor(model, log_every_n_steps=2) as monitor, model.join():
+        for batch in loader(16 + 24 * RANK):
+            with monitor.capture(batch):
+                monitor.watch(losses(model, *batch).mean()).backward()
+            optimizer.step()
+            monitor.step()
+            optimizer.zero_grad()
+    assert (monitor.last.step, len(monitor.last.norms), monitor.last.variance) == (1 + 3 * RANK, 8, None)
+
+
+@scenario
+def a_gloo_group_that_one_rank_cannot_make():
+    task = Task()
+    with mock.patch.object(dist, "HashStore", side_effect=OSError if RANK else dist.HashStore):
+        assert_global(task, train(task, loader(32)))
+
+
+@scenario
+def a_batch_that_cannot_be_pickled_is_not_saved():
+    data = [(x * (torch.nan if k == RANK == 1 else 1), y, lambda: None) for k, (x, y, _) in enumerate(loader(24))]
+    task = Plain()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(task, data, PerGradCallback(save_batches=1), use_distributed_sampler=False)
+    assert task.trainer.global_step == 3
+    assert any(everyones(any("could not" in str(warning.message) for warning in caught)))
+
+
+@scenario
 def an_outlier_on_rank_1_is_reported_by_rank_0():
     data, flagged = dataset(640), []
     data.tensors[0][601] *= 1000
@@ -274,6 +344,8 @@ def fabric():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    logging.getLogger("lightning").setLevel(logging.ERROR)
+    dist.init_process_group("gloo", rank=RANK)
     root, results = Path.cwd(), {}
     for name in sys.argv[1:] or SCENARIOS:
         (root / name).mkdir(exist_ok=True)

@@ -1,0 +1,63 @@
+"""Making each of the package's own calls fail, one after another."""
+
+import inspect
+import sys
+import threading
+from pathlib import Path
+
+from lightning_pergrad import containment, torch_compat
+
+_HOME, _AROUND = str(Path(containment.__file__).parent), containment.__file__
+#: These only lead into the code that catches.
+_NETS = {"__torch_dispatch__", "__torch_function__", "together", "_call", "_drive", "_stop"}
+_LOADING = ("identity.py", "loaders.py", "collation.py")
+
+
+def modes():
+    """Those that are on torch's stacks."""
+    return [*torch_compat.function_modes(), *torch_compat.dispatch_modes()]
+
+
+class Injected(Exception):
+    pass
+
+
+class Faults:
+    """Once it is armed, raises at the first call from our code to our code that has not failed yet."""
+
+    def __init__(self, spared=()):
+        """Calls that are made in the `spared` folders and files never fail."""
+        self._spared = tuple(str(Path(_HOME, folder)) for folder in spared)
+        self.failed, self._armed = [], False
+        self._seen = set()
+
+    def arm(self):
+        self._armed = True
+        sys.settrace(self._trace)
+
+    def disarm(self):
+        self._armed = False
+        sys.settrace(None)
+
+    def __enter__(self):
+        """Threads that start in this block fail too."""
+        threading.settrace(self._trace)
+        return self
+
+    def __exit__(self, *_):
+        self.disarm()
+        threading.settrace(None)
+
+    def _trace(self, frame, *_):
+        code, caller = frame.f_code, frame.f_back
+        if not self._armed or caller is None or (place := (id(caller.f_code), caller.f_lasti, id(code))) in self._seen:
+            return
+        self._seen.add(place)
+        files = caller.f_code.co_filename, code.co_filename
+        is_ours = all(file.startswith(_HOME) and not file.endswith(_LOADING) for file in files)
+        # A generator is "called" again for each of its items.
+        is_exempt = code.co_flags & inspect.CO_GENERATOR or code.co_name in _NETS or files[1] == _AROUND
+        if is_ours and not is_exempt and not files[0].startswith(self._spared):
+            self._armed = False
+            self.failed.append(f"{Path(files[0]).name}:{caller.f_lineno} calls {code.co_name}")
+            raise Injected(self.failed[-1])
