@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lightning_pergrad.factors import Outer, Scattered
     from lightning_pergrad.integration.callback import PerGradCallback
     from lightning_pergrad.monitor.loop import Monitor
+    from lightning_pergrad.monitor.losses import record_losses
     from lightning_pergrad.monitor.measurement import Measurement
     from lightning_pergrad.ownership.declared import keeps_examples_apart
     from lightning_pergrad.rules import Decline, Use, register_rule
@@ -30,6 +31,7 @@ __all__ = [
     "capture",
     "jacobian",
     "keeps_examples_apart",
+    "record_losses",
     "register_rule",
     "verify",
 ]
@@ -49,6 +51,7 @@ _HOMES = {
     "capture": "api.capture",
     "jacobian": "api.jacobian",
     "keeps_examples_apart": "ownership.declared",
+    "record_losses": "monitor.losses",
     "register_rule": "rules",
     "verify": "api.verify",
 }

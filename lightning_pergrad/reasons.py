@@ -75,6 +75,9 @@ class Cause(enum.Enum):
     TOKEN_MEAN = "the loss is a mean over targets, and examples have unequal numbers or weights of them"
     SHARED_NOISE = "noise with as many rows as the batch is shared among the examples"
 
+    # Why the examples have no losses.
+    LOSS_UNREAD = "the loss cannot be split among the examples, as {}. Give each one's with record_losses"
+
     # Why a step has no variance.
     INCOMPLETE = "a part of the step could not be measured, so its examples are missing"
     COMMUNICATION_HOOK = "DDP reduces gradients through a communication hook, so their mean is not known exactly"

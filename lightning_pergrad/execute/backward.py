@@ -1,7 +1,6 @@
 """One backward pass: hooks on the nodes that a plan names, and the flow of factors from there to the leaves."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,19 +11,20 @@ from torch import Tensor
 
 from lightning_pergrad import torch_compat
 from lightning_pergrad.containment import contain, surround
-from lightning_pergrad.execute import losses, uses
+from lightning_pergrad.execute import uses
 from lightning_pergrad.execute.accumulator import NormAccumulator
 from lightning_pergrad.execute.features import read_features
 from lightning_pergrad.execute.fusion import Substitute
 from lightning_pergrad.execute.groups import GroupedReducer
-from lightning_pergrad.execute.losses import ExampleLosses
+from lightning_pergrad.execute.losses import LossReader
 from lightning_pergrad.execute.uses import FactorMaker, Outcome
 from lightning_pergrad.factors import Factor, Outer, combine, devices, permute
 from lightning_pergrad.factors.base import Held
 from lightning_pergrad.factors.combined import Sum
+from lightning_pergrad.ownership.addends import Addends
 from lightning_pergrad.ownership.owners import Owners
 from lightning_pergrad.plan.cache import Analysis
-from lightning_pergrad.plan.graph import Edge, Leaf
+from lightning_pergrad.plan.graph import Leaf
 from lightning_pergrad.plan.groups import DirectUse
 from lightning_pergrad.plan.plan import Route, Site
 from lightning_pergrad.plan.roles import Role
@@ -54,6 +54,7 @@ class PassContext:
     defers: bool
     #: Whether others have added hooks in this batch, which might write to a gradient in place.
     hooked: bool
+    addends: Addends | None = None
 
 
 class BackwardPass:
@@ -68,7 +69,9 @@ class BackwardPass:
     ) -> None:
         self.context, self.accumulator, self.maker, self.ports = context, context.accumulator, context.maker, ports
         self.plan, self.roles, self._grouping = analysis.plan, analysis.roles, analysis.grouping
-        self.losses = ExampleLosses()
+        self.losses = LossReader(
+            analysis.terms, self.maker.size, context.addends, self.maker.peeking, self.accumulator.blame
+        )
         #: For an inner pass, the factors of those edges.
         self.exported = Outcome()
         self.features: Tensor | None = None
@@ -78,7 +81,6 @@ class BackwardPass:
         self._inner: dict[int, BackwardPass] = {}
         self._waiting: dict[int, int] = {}
         self._inbox: dict[int, list[tuple[int, Held[Factor]]]] = {}
-        self._reads_error = self.accumulator.options.losses and ports is None
         self._may_fuse = not torch.are_deterministic_algorithms_enabled()
 
     def names(self, leaves: Iterable[Leaf]) -> list[str]:
@@ -96,8 +98,8 @@ class BackwardPass:
             waits = special is not None and special.isdisjoint(use.names)
             hooks.append((use.site.place, partial(self._put_off, use) if waits else partial(self._visit, use.site)))
         hooks += [(site.place, partial(self._enter_checkpoint, site)) for site in plan.checkpoints]
-        if self.accumulator.options.losses and plan.class_loss is not None:
-            hooks.append((plan.class_loss.reader, partial(self._read_loss, plan.class_loss)))
+        if self.accumulator.options.losses and self.ports is None:
+            self.losses.start(self._nodes, running, grads)
         if self.accumulator.options.features and self.ports is None and plan.last_use is not None:
             hooks.append((plan.last_use.place, partial(self._read_features, plan.last_use.place)))
         for site in plan.seeds:
@@ -136,7 +138,7 @@ class BackwardPass:
         context, limits, node = self.context, devices.costs(grad.device), self._nodes[use.site.place]
         is_small = grad.nbytes <= limits.groupable
         may_fuse = limits.fuses and not is_small and grad.numel() > self.maker.size * grad.shape[-1]
-        if self._reads_error or grad.is_complex() or may_fuse:
+        if grad.is_complex() or may_fuse:
             self._visit(use.site, grads)
             return
         try:
@@ -173,19 +175,7 @@ class BackwardPass:
                 self.accumulator.checker.doubt(names, reason, uses.has_unowned_gradient(grad, outputs.owners[output]))
         if site.role is Role.POOLED:
             return self.maker.at_pooled(node, site, outputs, self.roles.records)
-        if self._reads_error and 0 in given:
-            error = losses.read_error(outputs.owners[0], given[0], self.maker.size)
-            self.losses, self._reads_error = dataclasses.replace(self.losses, sq_error=error), error is None
         return self.maker.at_use(node, site, outputs, may_fuse)
-
-    def _read_loss(self, edge: Edge, _: Grads) -> None:
-        node, scores = self._nodes[edge.reader], self.roles.owners[edge.source][edge.output]
-        try:
-            with torch_compat.measuring(), self.maker.peeking(node):
-                loss, targets = losses.read_class_loss(node, scores, self.maker.size)
-            self.losses = dataclasses.replace(self.losses, loss=loss, targets=targets)
-        except Exception as error:
-            self.accumulator.blame(error, "the loss")
 
     def _read_features(self, place: int, grads: Grads) -> None:
         node = self._nodes[place]

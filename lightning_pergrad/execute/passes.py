@@ -83,6 +83,7 @@ class PassPlanner:
             shared_noise=shared_noise,
             defers=options.defers,
             hooked=self._history.hooks_in_batch,
+            addends=tracer.addends,
         )
         backward = BackwardPass(context, graph.nodes, analysis, ports)
         self._prepare(backward, graph.nodes)

@@ -1,7 +1,6 @@
 """The life of one measured batch: follow the forward pass, run each backward pass's plan, leave nothing behind."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -17,7 +16,7 @@ from lightning_pergrad.execute.arrivals import GradientHooks
 from lightning_pergrad.execute.backward import BackwardPass, Grads
 from lightning_pergrad.execute.forward import ForwardTrace
 from lightning_pergrad.execute.history import ModelHistory
-from lightning_pergrad.execute.losses import ExampleLosses, count_parts
+from lightning_pergrad.execute.losses import NO_LOSSES, ExampleLosses, LossReader, count_parts
 from lightning_pergrad.execute.model import MeasuredModel
 from lightning_pergrad.execute.options import Options
 from lightning_pergrad.execute.parameters import Model, contents
@@ -66,7 +65,8 @@ class Session:
         self._watched: dict[Root, Any] = {}
         self._task: int | None = None
         self._pass: BackwardPass | None = None
-        self._coupling, self._losses = Coupling(), ExampleLosses()
+        self._coupling, self._losses = Coupling(), NO_LOSSES
+        self._reader: LossReader | None = None
         self._loss_scale: Tensor | None = None
         self._features: Tensor | None = None
         self._met_batch = self._read_batch = size == 1
@@ -163,9 +163,11 @@ class Session:
             self._coupling, self._read_batch = Coupling(certain, tuple(counts)), known.sampled
             self._joins_at_watch = trace.joins()
         root = Root(loss.grad_fn, loss.output_nr)
+        with torch_compat.without_dispatch_modes():  # The loss may yet be divided in place.
+            value = loss.detach().clone() if self._accumulator.options.losses else None
         self._history.before_own_hooks()
         self._watched[root] = root.node.register_prehook(
-            functools.partial(contain, self._accumulator.fail, self._reach, root, own_call)
+            functools.partial(contain, self._accumulator.fail, self._reach, root, own_call, value)
         )
         self._history.after_own_hooks()
 
@@ -177,7 +179,7 @@ class Session:
         for node, (name, leaf) in self._model.nodes().items():
             self._arrivals.hook(node, name, leaf)
 
-    def _reach(self, root: Root, own_call: bool, grads: Grads) -> None:
+    def _reach(self, root: Root, own_call: bool, value: Tensor | None, grads: Grads) -> None:
         """A backward pass has come to a watched loss."""
         if root not in self._watched:
             return
@@ -189,8 +191,12 @@ class Session:
                 # Of several, the largest is undone, and their ratios count as part of the loss.
                 scale, other = seed.detach().reshape(()).to(wide_dtype(seed), copy=True), self._loss_scale
                 self._loss_scale = scale if other is None else torch.where(scale.abs() > other.abs(), scale, other)
+                if value is not None:
+                    self._losses = self._losses.merged(ExampleLosses(total=scale * value))
             if is_new and self._trace is not None and self._planner is not None:
                 self._plan(self._trace, self._planner, root, own_call).start(root.node, grads)
+            elif is_new and value is not None:
+                self._reader = LossReader.of_one_example(self._roots(root), root.node, grads, self._accumulator.blame)
         except Exception as error:
             self._end_pass()
             self._unwatched = self._accumulator.blame(error, "following the graph")
@@ -222,19 +228,26 @@ class Session:
             # Another term has joined the watched loss, and may use parameters in ways that are not seen here.
             self._accumulator.checker.check(self._names)
             self._hook_every_parameter()
-        roots = [root for root in self._watched if root.node is first.node or torch_compat.will_run(root.node)]
-        self._pass = planner.outer_pass(roots, Reason(Cause.SHARED_NOISE) in self._coupling.certain)
+        self._pass = planner.outer_pass(self._roots(first), Reason(Cause.SHARED_NOISE) in self._coupling.certain)
+        self._reader = self._pass.losses
         self._met_batch |= self._pass.plan.meets_batch
         return self._pass
+
+    def _roots(self, first: Root) -> list[Root]:
+        return [root for root in self._watched if root.node is first.node or torch_compat.will_run(root.node)]
+
+    def _read_losses(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            self._losses = self._losses.merged(reader.close())
 
     def _end_pass(self) -> None:
         finished, was_running, self._pass, self._task = self._pass, self._task is not None, None, None
         if finished is not None:
             self._attempt(finished.close)
             self._features = finished.features if self._features is None else self._features
-            known = {name: value for name, value in vars(self._losses).items() if value is not None}
-            self._losses = dataclasses.replace(finished.losses, **known) if known else finished.losses
         if was_running:
+            self._attempt(self._read_losses)
             self._attempt(self._settle)
             self._history.after_own_hooks()
             if self._trace is not None:
@@ -298,7 +311,7 @@ class Session:
         if result := self.result(names):
             self._accumulator.forget(names)
             self._features = None
-            self._losses, self._loss_scale = ExampleLosses(), None
+            self._losses, self._loss_scale = NO_LOSSES, None
         return result
 
     @property

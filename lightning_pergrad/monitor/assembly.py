@@ -9,6 +9,7 @@ import torch
 
 from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.execute.parameters import layer_of
+from lightning_pergrad.monitor.losses import loss_statistics
 from lightning_pergrad.monitor.parameters import ParameterIndex
 from lightning_pergrad.monitor.rank_step import RankStep
 from lightning_pergrad.monitor.ranks import Ranks
@@ -171,9 +172,8 @@ def _statistics(
         ids=ids,
         norms=norms,
         weights=weights,
-        losses=examples[ByExample.LOSS] / np.maximum(examples[ByExample.TARGETS], 1),
-        targets=examples[ByExample.TARGETS],
-        errors=np.sqrt(examples[ByExample.SQ_ERROR]) / scales,
+        **loss_statistics([table for tables in ranks for table in tables.losses], positions, scales),
+        errors=np.full(len(norms), np.nan),
         levels=examples[ByExample.LEVEL],
         roughness=examples[ByExample.ROUGHNESS],
         layers=commit.index.layers,

@@ -18,6 +18,7 @@ class Console:
     def __init__(self, outputs: Outputs, guard: Guard, speaks: bool) -> None:
         self._outputs, self._guard, self._speaks = outputs, guard, speaks
         self._named: set[str] = set()
+        self._said_norms = False
         #: The optimizers whose first step has been described.
         self.introduced: set[int] = set()
 
@@ -41,6 +42,9 @@ class Console:
         # An error of ours has had its warning.
         if news := {name: reason for name, reason in news.items() if reason.cause is not Cause.FAILED}:
             self._guard.warn(f"at step {stats.step}: {messages.not_measured(news)}")
+        if stats.no_losses is not None and stats.ids is not None and not self._said_norms:
+            self._said_norms = True
+            self.say(f"pergrad: samples are ranked by their gradient's norm, not by their loss: {stats.no_losses}.")
         if (why := stats.no_variance) is not None:
             self._guard.warn(f"step {stats.step} has no variance: {why}.", why.cause.name)
         if stats.coverage.measured and not stats.overflow and not np.isfinite(stats.norms).all():

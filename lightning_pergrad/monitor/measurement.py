@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_pergrad.execute.tables import on_one_device
 from lightning_pergrad.monitor.assembly import Assembler, Commit
+from lightning_pergrad.monitor.losses import losses_on_device
 from lightning_pergrad.tracking.host_stats import Array, HostStats
 
 
@@ -44,6 +45,14 @@ class Measurement:
     def norms(self) -> Tensor:
         """Each example's gradient norm, rank by rank and within that micro-batch by micro-batch. On the device."""
         return self._by_example(self._stats.norms)
+
+    @property
+    def losses(self) -> Tensor:
+        """Each example's loss, whose gradient has that norm. NaN if the loss cannot be split among the examples.
+
+        With the `weights`, they average to the loss that was trained, or with `reduction="sum"` add up to it.
+        """
+        return self._by_example(self._stats.terms)
 
     @property
     def weights(self) -> Tensor:
@@ -102,6 +111,11 @@ class LocalMeasurement(Measurement):
             return super().norms  # What one micro-batch could not measure, all must leave out.
         shares = torch.cat([result.example_sq_norms().to(self._device) for result in results]).sqrt_()
         return shares / torch.cat(self._scales())
+
+    @property
+    def losses(self) -> Tensor:
+        parts = zip(self._local.parts, self._scales(), strict=True)
+        return torch.cat([losses_on_device(part.result, scale).to(self._device, self._dtype) for part, scale in parts])
 
     @property
     def weights(self) -> Tensor:

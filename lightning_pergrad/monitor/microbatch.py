@@ -1,5 +1,6 @@
 """One batch on its way through the model, and then through the accumulation of its step."""
 
+import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,9 @@ from torch import Tensor
 from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.execute.result import BatchResult
 from lightning_pergrad.execute.session import Session
+from lightning_pergrad.factors.base import wide_dtype
 from lightning_pergrad.monitor.batches import Ids
+from lightning_pergrad.monitor.losses import RUNNING
 from lightning_pergrad.monitor.rank_step import Part
 from lightning_pergrad.stats.inputs import Inputs
 from lightning_pergrad.tracking.candidates import OFFERED, Excerpt
@@ -39,6 +42,8 @@ class MicroBatch:
         self._loss: Tensor | None = None
         self._factor: Tensor | float = 1.0
         self._reduction: Reduction | None = None
+        self._recorded: Tensor | None = None
+        RUNNING.add(self)
 
     @property
     def is_open(self) -> bool:
@@ -57,6 +62,16 @@ class MicroBatch:
         assert self._session is not None
         self._session.watch(loss)
         self._loss, self._factor, self._reduction = loss.data, factor, reduction
+
+    def record(self, losses: Tensor) -> None:
+        """Take the user's own losses, if the batch is still on its way."""
+        if (session := self._session) is not None and session.is_open:
+            if losses.shape != (session.size,) and not losses.numel() == session.size == max(losses.shape, default=1):
+                raise ValueError(
+                    f"record_losses needs one value for each of the {session.size} examples, not the shape "
+                    f"{tuple(losses.shape)}. Compute the loss with reduction='none'."
+                )
+            self._recorded = losses.detach().flatten().to(wide_dtype(losses), copy=True)
 
     def end(self) -> BatchResult | None:
         """The session has closed."""
@@ -85,6 +100,8 @@ class MicroBatch:
             return None
         if not result:
             return None
+        if self._recorded is not None:
+            result = dataclasses.replace(result, losses=dataclasses.replace(result.losses, recorded=self._recorded))
         contents, excerpts = self._contents, []
         if result.names:
             priorities = self._priorities(result)

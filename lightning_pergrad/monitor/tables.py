@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.execute.options import Reduction
+from lightning_pergrad.monitor.losses import LossTable, tabulate_losses
 from lightning_pergrad.monitor.parameters import ParameterIndex
 from lightning_pergrad.monitor.rank_step import NamedValues, Part, RankStep
 from lightning_pergrad.reasons import Cause, Reason
@@ -27,13 +28,10 @@ class ByExample(enum.IntEnum):
     SQ_SHARE = 0
     #: The share over the example's gradient.
     WEIGHT = 1
-    LOSS = 2
-    TARGETS = 3
-    SQ_ERROR = 4
-    LEVEL = 5
-    ROUGHNESS = 6
+    LEVEL = 2
+    ROUGHNESS = 3
     #: 1 if a finite loss was scaled up in half precision, where an overflow is routine.
-    MAY_OVERFLOW = 7
+    MAY_OVERFLOW = 4
 
 
 class ByLayer(enum.IntEnum):
@@ -53,6 +51,7 @@ class RankTables:
 
     examples: Array
     layers: Array
+    losses: Sequence[LossTable]
     #: Integers, or strings as objects.
     ids: Array | None
     uncovered: Mapping[str, Reason]
@@ -101,12 +100,14 @@ def tabulate(
         return table.reshape(-1, *values.shape[1:])[:-1]
 
     layers, columns, shares = np.zeros((len(ByLayer), len(index.layers))), [], [np.zeros((len(index.layers), 0))]
+    losses = []
     for part in step.parts:
         result, weight = part.result, host(step.example_weight(part, reduction))
         shares.append(by_layer(result.names, host(result.sq_norms)) if result.names else _blank(index, result.size))
         layers[ByLayer.MOMENT] += shares[-1].sum(1) / weight if weight else 0
         is_measured = any(name not in uncovered for name in result.names)
         columns.append(_by_example(part, shares[-1].sum(0) if is_measured else np.nan, weight))
+        losses.append(tabulate_losses(result, False, host))
 
     totals, no_variance = _totals(step)
     values = host(totals.values) / (step.copies or 1)
@@ -118,6 +119,7 @@ def tabulate(
     tables = RankTables(
         examples=np.concatenate([np.empty((len(ByExample), 0)), *columns], 1),
         layers=layers,
+        losses=losses,
         ids=_ids(step.parts),
         uncovered=uncovered,
         slow=step.slow(),
@@ -159,12 +161,11 @@ def _totals(step: RankStep) -> tuple[NamedValues, Reason | None]:
 
 
 def _by_example(part: Part, sq_shares: Array | float, weight: Array) -> Array:
-    losses, table = part.result.losses, np.empty((len(ByExample), part.result.size))
+    table = np.empty((len(ByExample), part.result.size))
     level, roughness = part.inputs[:2]
     scaled_up = part.result.dtype == torch.float16 and host(part.unit) > 1 and np.isfinite(host(part.loss)).all()
     table[ByExample.SQ_SHARE], table[ByExample.WEIGHT], table[ByExample.MAY_OVERFLOW] = sq_shares, weight, scaled_up
-    for row, values in enumerate((losses.loss, losses.targets, losses.sq_error, level, roughness), ByExample.LOSS):
-        table[row] = host(values)
+    table[ByExample.LEVEL], table[ByExample.ROUGHNESS] = host(level), host(roughness)
     return table
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_pergrad.ownership.addends import Note
 from lightning_pergrad.ownership.counts import Count
 from lightning_pergrad.ownership.made import CallNodes
 from lightning_pergrad.ownership.owners import Owners, forget, forget_with
@@ -57,6 +58,8 @@ class Effect(NamedTuple):
     is_idle: bool
     #: Whether it is a view of its first input.
     is_view: bool
+    #: Empty unless some operator of the call has something to keep for the loss.
+    notes: tuple[Note, ...]
 
 
 #: By guard, and by the outline of a guard. `None` stands for a call that must always be traced.
@@ -86,7 +89,7 @@ def distrust(nodes: Collection[CallNodes]) -> None:
 def make_quick(key: Guard, effect: Effect, result: Any) -> None:
     """`key` has a call's arguments as they are, unless they are tensors whose states were known."""
     parts, outputs = key[2:], effect.outputs
-    if not _UNQUICK.isdisjoint(map(type, parts)) or effect.counted is not None or None in outputs:
+    if not _UNQUICK.isdisjoint(map(type, parts)) or effect.counted is not None or effect.notes or None in outputs:
         return
     if not all(type(item) is int for part in parts if type(part) is tuple for item in part):
         return
@@ -173,7 +176,8 @@ def _effect(
             return None
         count = CountOfInputs(number, terms, found.owners, found.ignored, positions[id(found.class_weights)])
     nodes = CallNodes.of(results, activity.first_node, activity.joins, key)
-    return Effect(outputs, nodes, count, is_idle, is_view=bool(aliased) and not activity.read and not is_idle)
+    notes = tuple(activity.notes) if any(note is not None for note in activity.notes) else ()
+    return Effect(outputs, nodes, count, is_idle, bool(aliased) and not activity.read and not is_idle, notes)
 
 
 def _holds_at_any_size(function: Any, effect: Effect, activity: Activity, inputs: Sequence[State], size: int) -> bool:

@@ -148,9 +148,10 @@ class CallGuard(TorchFunctionMode):
             return self._trace(tuple(parts), func, args, kwargs, run)
         if effect is not None and effect.counted is not None and effect.counted.number != len(self.tracer.counts):
             return self._trace(None, func, args, kwargs, run)
-        if (like := effect or effects.of_another_size(key)) is None:
+        if (like := effect or effects.of_another_size(key)) is None or (like.notes and self.watchful):
             return self._trace(key, func, args, kwargs, run)
-        with torch_compat.without_dispatch_modes() if self.watchful else _AS_IS:
+        unwatched = self.tracer.addends.replaying(like.notes) if like.notes else _AS_IS
+        with torch_compat.without_dispatch_modes() if self.watchful else unwatched:
             result = run()
         results = [result] if type(result) is Tensor else flatten(result)
         if (effect := effect or effects.resize(like, key, results, args)) is not None:

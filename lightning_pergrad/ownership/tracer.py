@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_pergrad import torch_compat
 from lightning_pergrad.containment import contain, surround
+from lightning_pergrad.ownership.addends import NOTED, Addends, Note, note_of
 from lightning_pergrad.ownership.calls import BoundCall, Call, Label, Operand, is_view, label, operator_name, tags
 from lightning_pergrad.ownership.counts import Count
 from lightning_pergrad.ownership.inference import infer, infer_apart, infer_bound, maybe_overwritten
@@ -54,6 +55,8 @@ class Activity:
     written: set[int] = field(default_factory=set)
     #: The counts that they took, each with its number in the step.
     counts: list[tuple[int, Count]] = field(default_factory=list)
+    #: One for each of their sums and fused losses.
+    notes: list[Note] = field(default_factory=list)
 
 
 class Replayer(Protocol):
@@ -101,6 +104,7 @@ class Tracer(TorchDispatchMode):
         self._paused = False
         #: The totals over the batch's data, which reasons of `Cause.TOKEN_MEAN` refer to by number.
         self.counts: list[Count] = []
+        self.addends = Addends()
         self._replayer: Replayer | None = None
         self._unowned_reads: dict[int, list[Call]] = {}
         self._slopes: dict[int, Any] = {}
@@ -334,6 +338,9 @@ class Tracer(TorchDispatchMode):
         for output, known in zip(results, labels, strict=False):
             if known is not None:
                 self.labels[output] = known if torch.is_grad_enabled() else maybe_overwritten(known, name)
+        if name in NOTED:
+            self.activity.notes.append(note := note_of(BoundCall(call, tensors)) if needing else None)
+            self.addends.keep(note, tensors)
         if name in _COUNTING and (count := Count.of(BoundCall(call, tensors))) is not None:
             self.count(count, results[0])
         if _writes(operator):

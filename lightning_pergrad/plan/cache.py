@@ -10,6 +10,7 @@ from lightning_pergrad.plan.graph import Graph, Topology
 from lightning_pergrad.plan.groups import Grouping, group_uses
 from lightning_pergrad.plan.plan import Plan, make_plan
 from lightning_pergrad.plan.roles import Roles, assign_roles
+from lightning_pergrad.plan.terms import TermPlan, plan_terms
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -24,6 +25,7 @@ class Analysis:
     plan: Plan
     roles: Roles
     grouping: Grouping
+    terms: TermPlan
 
 
 @dataclass
@@ -54,7 +56,8 @@ class PlanCache:
         if (plan := entry.plans.get(roles.roles)) is None:
             plan = _remember(entry.plans, roles.roles, make_plan(entry.topology, roles.roles))
             self.plans_made += 1
-        analysis = Analysis(plan, roles, group_uses(plan, roles, graph.nodes))
+        terms = plan_terms(graph.nodes, [root[:2] for root in graph.roots], roles)
+        analysis = Analysis(plan, roles, group_uses(plan, roles, graph.nodes), terms)
         return analysis if signature is None else _remember(entry.analyses, key, analysis)
 
     def _make_room(self, new: _Entry) -> _Entry:

@@ -10,7 +10,6 @@ from lightning_pergrad.plan.graph import Edge, Leaf, Topology
 from lightning_pergrad.plan.roles import Role
 from lightning_pergrad.rules.chains import RESHAPES, SAME_SHAPE
 
-_CLASS_LOSSES = ("NllLossBackward0", "NllLoss2DBackward0")
 #: For the nodes that apply a weight to rows: which input is the weight, and the name under which the rows are saved.
 WEIGHTED = {
     "AddmmBackward0": (2, "mat1"),
@@ -73,8 +72,6 @@ class Plan:
     meets_batch: bool
     #: The use of a weight that is nearest to the loss.
     last_use: Site | None
-    #: The edge into the graph's cross-entropy, if it has exactly one.
-    class_loss: Edge | None
 
 
 def _applies_weight(site: Site) -> bool:
@@ -124,7 +121,6 @@ def make_plan(topology: Topology, roles: bytes) -> Plan:
             expected.update(each.place for each in sites[place].routes)
 
     meeting = [site for site in sites.values() if site.place not in reach]
-    losses = [edges[0] for edges, name in zip(topology.inputs, topology.names, strict=True) if name in _CLASS_LOSSES]
     return Plan(
         sites=sites,
         uses=tuple(site for site in meeting if site.function is not CheckpointFunction),
@@ -148,5 +144,4 @@ def make_plan(topology: Topology, roles: bytes) -> Plan:
         signatures=frozenset((leaf, frozenset(passed[leaf])) for leaf in leaves.values()),
         meets_batch=Role.OWNED in roles,
         last_use=next(filter(_applies_weight, meeting), None),
-        class_loss=losses[0] if len(losses) == 1 and roles[losses[0].source] == Role.OWNED else None,
     )

@@ -62,10 +62,15 @@ class HostStats:
     ids: Array | None
     norms: Array
     weights: Array
-    #: The mean cross-entropy over the example's targets, and their number.
+    #: The example's loss in the units of its norm, the same for each counted target, and their number.
+    terms: Array
     losses: Array
     targets: Array
-    #: The norm of the gradient at the model's output.
+    #: With one class target for each example: that class and the likeliest other, each with its probability.
+    labels: Array
+    label_probs: Array
+    rivals: Array
+    rival_probs: Array
     errors: Array
     #: The root mean square and the roughness of the input. The first is infinite if the input is not finite.
     levels: Array
@@ -86,6 +91,11 @@ class HostStats:
     layer_labels: Mapping[str, str] = field(default_factory=dict)
     #: Records of type `SKETCHES`.
     sketches: Array | None = None
+    #: Why the losses are NaN, if they are.
+    no_losses: Reason | None = None
+    #: Whether the targets are tokens, and whether they come from a part of the batch that the model does not read.
+    tokens: bool = False
+    supervised: bool = False
 
     def index(self, position: int) -> int:
         """Where the arrays have the example at this place."""

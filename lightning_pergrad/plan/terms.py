@@ -1,0 +1,288 @@
+"""Where in a graph each example's term of the loss is read.
+
+From the loss down to the sums and fused losses that pool the examples, every node must be linear. An example's term is
+then its elements there, times the gradient that reaches them. Below those sums lie the masks and weights, which are
+linear too. Where they end are the targets, and the gradient at each is the weight that it has in the loss.
+"""
+
+import enum
+import functools
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_pergrad import torch_compat
+from lightning_pergrad.ownership.owners import Owners, uniform
+from lightning_pergrad.plan.roles import Role, Roles
+from lightning_pergrad.reasons import Cause, Reason, Unmeasurable, operation_name
+
+
+def _operations(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+_aten = torch.ops.aten
+CLASS_LOSSES = _operations("NllLoss NllLoss2D")
+#: These give their elements' losses when they are called again with no reduction.
+FUSED = {
+    "NllLoss": _aten.nll_loss.default,
+    "NllLoss2D": _aten.nll_loss2d.default,
+    "MseLoss": _aten.mse_loss.default,
+    "HuberLoss": _aten.huber_loss.default,
+    "SmoothL1Loss": _aten.smooth_l1_loss.default,
+    "SoftMarginLoss": _aten.soft_margin_loss.default,
+    "MultiMarginLoss": _aten.multi_margin_loss.default,
+    "MultilabelMarginLoss": _aten.multilabel_margin_loss.default,
+    "BinaryCrossEntropy": _aten.binary_cross_entropy.default,
+    "BinaryCrossEntropyWithLogits": _aten.binary_cross_entropy_with_logits.default,
+}
+_SUMS = _operations("Sum Mean")
+_RESHAPES = _operations("View UnsafeView ReshapeAlias Squeeze Unsqueeze ToCopy Clone Alias")
+_PRODUCTS = _operations("Mul Div Dot")
+#: These are linear but for any operand that needs no gradient.
+_OFFSETS = _operations("Add Sub Rsub")
+_JOINS = _operations("Cat Stack Where")
+_PICKS = _operations("Index IndexSelect MaskedSelect")
+_LINEAR = _operations("Neg Expand T Transpose Permute Slice Select Unbind MaskedFill").union(
+    _SUMS, _RESHAPES, _OFFSETS, _JOINS, _PICKS
+)
+#: A weighted sum of what these give is a sum over targets. One of anything else is an inner product, as a cosine is.
+_LOSSES = _operations("Abs Pow Log LogSoftmax LogSigmoid Gather Softplus Relu Clamp ClampMin Maximum").union(FUSED)
+_PENALTIES = _operations("Pow Abs Sqrt LinalgVectorNorm Add Stack Mul").union(_SUMS, _RESHAPES)
+
+
+class Remainder(enum.IntEnum):
+    """What the loss has besides the examples' terms."""
+
+    NOTHING = 0
+    #: Terms that depend on the parameters alone.
+    PENALTY = 1
+    #: Numbers that belong to each example's loss, like the 1 of `1 - similarity.mean()`.
+    CONSTANT = 2
+
+
+class Tap(NamedTuple):
+    """An input of the node at `place`, and its owners."""
+
+    place: int
+    input: int
+    owners: Owners
+
+
+class Fused(NamedTuple):
+    """A fused loss, with the owners of its predictions."""
+
+    place: int
+    operation: str
+    owners: Owners
+    #: Whether it gives terms itself. If not, a sum above it does.
+    is_term: bool
+    #: The place of the log-softmax that a class loss reads.
+    softmax: int | None
+
+
+@dataclass(frozen=True)
+class TermPlan:
+    sums: tuple[Tap, ...] = ()
+    fused: tuple[Fused, ...] = ()
+    #: The targets of every loss that is not fused.
+    targets: tuple[Tap, ...] = ()
+    remainder: Remainder = Remainder.NOTHING
+    unreadable: Reason | None = None
+    #: The place of the lookup of the tokens, and the owners of its output.
+    embedding: tuple[int, Owners] | None = None
+
+
+def plan_terms(nodes: list[Any], roots: Sequence[tuple[int, int]], roles: Roles | None) -> TermPlan:
+    """The plan for the losses at these places and outputs.
+
+    Without `roles` there is one example. Then `nodes` need only hold the roots, and gains the others that are met.
+    """
+    search = _Search(nodes, roles)
+    try:
+        for place, output in roots:
+            if torch_compat.output_shape(nodes[place], output) not in ((), (1,)):
+                raise Unmeasurable(Cause.LOSS_UNREAD, "the watched loss is not a scalar")
+            search.pooled(nodes[place], output, None)
+    except Unmeasurable as error:
+        return TermPlan(unreadable=error.reason)
+    if not (search.sums or search.fused):
+        if roles is not None:
+            return TermPlan(unreadable=Reason(Cause.LOSS_UNREAD, "it could not be traced to examples"))
+        search.remainder = Remainder.CONSTANT
+    # Elements of several examples are in no term, and must not pass for a remainder.
+    is_shared = any(site.owners.shared for site in search.sums) or any(site.owners.shared for site in search.fused)
+    remainder, embedding = Remainder.NOTHING if is_shared else search.remainder, roles and _embedding(nodes, roles)
+    return TermPlan(tuple(search.sums), tuple(search.fused), tuple(search.targets), remainder, None, embedding)
+
+
+def _embedding(nodes: Sequence[Any], roles: Roles) -> tuple[int, Owners] | None:
+    lookups = [
+        place
+        for place, node in enumerate(nodes)
+        if node.name() == "EmbeddingBackward0" and roles.roles[place] == Role.OWNED
+        if roles.owners[place][0].ids.ndim == 3
+    ]
+    place = max(lookups, key=lambda place: torch_compat.input_shape(nodes[place], 0)[0], default=None)
+    return None if place is None else (place, roles.owners[place][0])
+
+
+_short = functools.cache(operation_name)
+
+
+def _operation(node: Any) -> str:
+    """A custom function has no number in its name, and is not the built-in one that it may be named after."""
+    name = node.name()
+    return _short(name) if name[-1].isdigit() else f"the custom function {_short(name)}"
+
+
+def _edges(node: Any) -> list[tuple[int, Any, int]]:
+    return [(index, source, output) for index, (source, output) in enumerate(node.next_functions) if source is not None]
+
+
+def _has_constant(node: Any) -> bool:
+    return len(_edges(node)) < max(2, len(node.next_functions))
+
+
+class _Search:
+    def __init__(self, nodes: list[Any], roles: Roles | None) -> None:
+        self.sums: list[Tap] = []
+        self.fused: list[Fused] = []
+        self.targets: list[Tap] = []
+        self.remainder = Remainder.NOTHING
+        self._nodes, self._roles, self._seen = nodes, roles, set[Any]()
+        self._places = {node: place for place, node in enumerate(nodes)}
+
+    def pooled(self, root: Any, root_output: int, reader: tuple[Any, int] | None) -> None:
+        """Follow the loss down to its terms. A loop over examples or parameters makes a chain too long to recurse."""
+        waiting = [(root, root_output, reader)]
+        for node, output, reader in waiting:
+            if node in self._seen:
+                continue
+            self._seen.add(node)
+            operation = _operation(node)
+            if operation in FUSED:
+                self._add_fused(node, is_term=True)
+            elif (edges := self._linear_edges(node)) is None:
+                self._beyond_reach(node, output, reader)
+            else:
+                if operation in _OFFSETS | _JOINS and _has_constant(node):
+                    self.remainder = Remainder.CONSTANT
+                for index, source, number in edges:
+                    if self._is_free(source):
+                        self.remainder = max(self.remainder, Remainder.PENALTY)
+                    elif (operation in _SUMS or operation == "Dot") and self._is_owned(source, number):
+                        self._add_sum(node, index, source, number)
+                    else:
+                        waiting.append((source, number, (node, index)))
+
+    def _beyond_reach(self, node: Any, output: int, reader: tuple[Any, int] | None) -> None:
+        if self._roles is None:  # All of the loss is the one example's.
+            self.remainder = Remainder.CONSTANT
+            self.targets += [self._tap(*reader, node, output)] if reader else []
+        elif all(self._role(source) == Role.POOLED for _, source, _ in _edges(node) if not self._is_free(source)):
+            raise Unmeasurable(Cause.LOSS_UNREAD, f"{_operation(node)} acts on totals over the batch")
+        else:
+            raise Unmeasurable(
+                Cause.LOSS_UNREAD, f"{_operation(node)} is neither a sum, a mean nor one of PyTorch's losses"
+            )
+
+    def _add_sum(self, node: Any, index: int, source: Any, output: int) -> None:
+        if self._roles is None:
+            self.remainder = Remainder.CONSTANT
+        else:
+            self.sums.append(self._tap(node, index, source, output))
+        waiting = [(node, index, source, output)]
+        for node, index, source, output in waiting:
+            if self._role(source) != Role.OWNED:
+                continue
+            # With another reader, the gradient further down would be more than a weight.
+            operation, edges = _operation(source), self._linear_edges(source) if self._readers[source] == 1 else None
+            if operation in FUSED and self._readers[source] == 1:
+                self._add_fused(source, is_term=False)
+            elif (
+                edges is None
+                or (operation in _OFFSETS and _has_constant(source))
+                or (operation in _SUMS and not self._leads_to(source, _LOSSES))
+                or (operation in _PICKS and not self._leads_to(source, FUSED))
+            ):
+                self.targets.append(self._tap(node, index, source, output))
+            else:
+                waiting += [(source, *edge) for edge in edges]
+
+    def _add_fused(self, node: Any, is_term: bool) -> None:
+        _, source, output = _edges(node)[0]
+        if self._is_free(source):
+            self.remainder = max(self.remainder, Remainder.PENALTY)
+            return
+        if self._role(source) != Role.OWNED:
+            raise Unmeasurable(Cause.LOSS_UNREAD, f"the rows that {_operation(node)} reads belong to no one example")
+        owners = self._owners(source, output)
+        while _operation(source) in _RESHAPES:
+            source = source.next_functions[0][0]
+        softmax = self._place(source) if _operation(source) == "LogSoftmax" else None
+        self.fused.append(Fused(self._place(node), _operation(node), owners, is_term, softmax))
+
+    def _linear_edges(self, node: Any) -> list[tuple[int, Any, int]] | None:
+        """The edges in which the node is linear, unless it is not."""
+        operation, edges = _operation(node), _edges(node)
+        if operation not in _PRODUCTS:
+            return edges if operation in _LINEAR else None
+        factors = [edge for edge in edges if not self._is_free(edge[1])] or edges[:1]
+        return factors if len(factors) == 1 and not (operation == "Div" and factors[0][0]) else None
+
+    def _leads_to(self, node: Any, operations: Collection[str]) -> bool:
+        below = [node]
+        for each in below:
+            if _operation(each) in operations:
+                return True
+            below += [source for _, source, _ in self._linear_edges(each) or () if source not in below]
+        return False
+
+    def _is_free(self, node: Any) -> bool:
+        """Whether it depends on the parameters alone. With one example, only the usual penalties are known to."""
+        if self._roles is not None:
+            return self._role(node) in (Role.FREE, Role.LEAF)
+        below = [node]
+        for each in below:
+            if each.next_functions and _operation(each) not in _PENALTIES:
+                return False
+            below += [source for _, source, _ in _edges(each)]
+        return True
+
+    def _is_owned(self, node: Any, output: int) -> bool:
+        if self._roles is None:
+            return bool(torch_compat.output_shape(node, output)) and _operation(node) != "Stack"
+        return self._role(node) == Role.OWNED and not self._owners(node, output).pooled
+
+    def _role(self, node: Any) -> int:
+        return Role.OWNED if self._roles is None else self._roles.roles[self._places[node]]
+
+    def _owners(self, node: Any, output: int) -> Owners:
+        if self._roles is None:
+            return uniform(0, len(torch_compat.output_shape(node, output)))
+        return self._roles.owners[self._places[node]][output]
+
+    def _tap(self, node: Any, index: int, source: Any, output: int) -> Tap:
+        return Tap(self._place(node), index, self._owners(source, output))
+
+    def _place(self, node: Any) -> int:
+        if node not in self._places:
+            self._places[node] = len(self._nodes)
+            self._nodes.append(node)
+        return self._places[node]
+
+    @functools.cached_property
+    def _readers(self) -> Counter[Any]:
+        nodes, counts = list(self._nodes), Counter[Any]()
+        known = set(nodes)
+        for node in nodes:
+            for source, _ in node.next_functions:
+                counts[source] += 1
+                if source is not None and source not in known:
+                    known.add(source)
+                    nodes.append(source)
+        return counts
