@@ -1,6 +1,9 @@
 """The subcommands that are a LightningCLI."""
 
+import contextlib
+import dataclasses
 import itertools
+import pkgutil
 import shlex
 import sys
 import tempfile
@@ -9,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jsonargparse import Namespace
+from jsonargparse.typing import Path_fr
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
@@ -16,10 +20,11 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_pergrad.cli import samples
+from lightning_pergrad.cli.configs import ConfigError, Sources
 from lightning_pergrad.cli.cost import measure_cost
 from lightning_pergrad.cli.verification import verify_module
-from lightning_pergrad.demo import Digits
 from lightning_pergrad.integration.callback import PerGradCallback
+from lightning_pergrad.monitor.settings import Settings
 from lightning_pergrad.reporting import formats
 
 _DEMO = [
@@ -35,20 +40,36 @@ def _refuse(message: object) -> NoReturn:
 
 
 class _Parser(LightningArgumentParser):
+    sources: Sources
+
+    def parse_path(self, path: Any, *arguments: Any, **options: Any) -> Any:
+        """Whatever the locale's encoding is."""
+        file = Path_fr(path)
+        try:
+            text = self.sources.read(str(path), Path(file.absolute).read_bytes())
+        except ConfigError as error:
+            _refuse(error)
+        with file.relative_path_context():
+            return self.parse_string(text, Path(file.absolute).name, *arguments, **options)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Without the page of usage. A parser that only tries a value must still raise."""
         if not self.exit_on_error:
             super().error(message, ex)
-        _refuse(message)
+        _refuse(self.sources.explain(message))
 
 
 class _CLI(LightningCLI):
     """Adds a `PerGradCallback`, set up by the `pergrad` section of the config."""
 
+    def __init__(self, args: list[str], **options: Any) -> None:
+        self._sources = Sources(args)
+        super().__init__(args=args, parser_kwargs={"prog": "pergrad"}, **options)
+
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
-        parser = super().init_parser(**kwargs)
-        parser.__class__ = _Parser
-        return parser
+        parser: Any = super().init_parser(**kwargs)
+        parser.__class__, parser.sources = _Parser, self._sources
+        return parser  # type: ignore[no-any-return]
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(PerGradCallback, "pergrad")
@@ -60,21 +81,37 @@ class _CLI(LightningCLI):
         try:
             super().instantiate_classes()
         except (MisconfigurationException, TypeError, ValueError) as error:
-            _refuse(error)
+            _refuse(self._sources.explain(str(error)))
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer: Any = super().instantiate_trainer(**kwargs)
+        own = self._get(self.config_init, "pergrad")
         if not any(isinstance(callback, PerGradCallback) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, self._get(self.config_init, "pergrad"))
+            trainer.callbacks.insert(0, own)
+        elif own._settings != PerGradCallback()._settings:
+            warnings.warn("pergrad: the pergrad section is not used, as trainer.callbacks has its own.", stacklevel=1)
+        for callback in trainer.callbacks:
+            if isinstance(callback, PerGradCallback):
+                callback._settings = _with_id_function(callback._settings)
         return trainer  # type: ignore[no-any-return]
 
     def after_fit(self) -> None:
         board = next((logger for logger in self.trainer.loggers if isinstance(logger, TensorBoardLogger)), None)
         if board is None or not self.trainer.is_global_zero:
             return
-        if isinstance(self.datamodule, Digits) and self.datamodule.planted:
+        demo = sys.modules.get("lightning_pergrad.demo")  # Importing it would import scikit-learn.
+        if demo is not None and isinstance(self.datamodule, demo.Digits) and self.datamodule.planted:
             _show_suspects(Path(board.log_dir) / formats.FOLDER / formats.SAMPLES, self.datamodule.planted)
         print(f"\nTo see the results:\n  tensorboard --logdir {shlex.quote(board.root_dir)}")
+
+
+def _with_id_function(settings: Settings) -> Settings:
+    """Text for `sample_id` is a key of the batch, unless it is the import path of a function."""
+    if isinstance(path := settings.sample_id, str) and "." in path:
+        with contextlib.suppress(AttributeError, ModuleNotFoundError, ValueError):
+            if callable(function := pkgutil.resolve_name(path)):
+                return dataclasses.replace(settings, sample_id=function)
+    return settings
 
 
 def _show_suspects(path: Path, planted: set[int]) -> None:
@@ -101,11 +138,7 @@ def run(command: str, arguments: list[str]) -> None:
     elif command == "cost":
         _cost(arguments)
     else:
-        _cli([command, *arguments], save_config_kwargs={"overwrite": True})
-
-
-def _cli(arguments: list[str], **options: Any) -> _CLI:
-    return _CLI(args=arguments, parser_kwargs={"prog": "pergrad"}, **options)
+        _CLI([command, *arguments], save_config_kwargs={"overwrite": True})
 
 
 def _cost(arguments: list[str]) -> None:
@@ -114,7 +147,7 @@ def _cost(arguments: list[str]) -> None:
         limits = "max_epochs=-1", "max_steps=-1", "min_epochs=0", "min_steps=0", "limit_val_batches=0"
         quiet = "logger=true", f"default_root_dir={folder}", "enable_progress_bar=false", "enable_model_summary=false"
         settings = [f"--trainer.{setting}" for setting in (*limits, *quiet)]
-        cli = _cli([*arguments, *settings], run=False, save_config_callback=None)
+        cli = _CLI([*arguments, *settings], run=False, save_config_callback=None)
         trainer: Any = cli.trainer
         trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, Checkpoint | EarlyStopping)]
         try:
@@ -126,7 +159,7 @@ def _cost(arguments: list[str]) -> None:
 
 
 def _verify(arguments: list[str]) -> None:
-    cli = _cli(arguments, run=False, save_config_callback=None)
+    cli = _CLI(arguments, run=False, save_config_callback=None)
     callback = next(c for c in cli.trainer.callbacks if isinstance(c, PerGradCallback))  # type: ignore[attr-defined]
     try:
         verification = verify_module(cli.model, cli.datamodule, callback._settings)

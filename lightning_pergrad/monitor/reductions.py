@@ -57,6 +57,13 @@ def undivided(terms: Sequence[Term]) -> Reduction | None:
     return "sum" if all(term.is_sum and not (term.weighted or term.factors) for term in terms) else None
 
 
+def is_quotient(loss: Tensor, dividend: Tensor) -> bool:
+    """Whether `loss` is `dividend` over a constant."""
+    with torch_compat.without_function_modes():
+        node: Any = loss.grad_fn
+        return _kind(node) == "Div" and [source for source, _ in node.next_functions if source] == [dividend.grad_fn]
+
+
 class Watched(NamedTuple):
     """One micro-batch's loss, and what the loop had multiplied it by."""
 

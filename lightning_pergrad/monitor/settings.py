@@ -6,15 +6,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from torch import Tensor
-
 from lightning_pergrad.execute.options import Reduction, check_count, check_reduction
 from lightning_pergrad.tracking.outliers import Outlier
 
-Patterns = str | Sequence[str] | None
+# A config's value takes the first type that fits, and any text fits `str`. A function that is named there would have
+# to be annotated with the class that it returns, unless that is `Any`.
+Patterns = Sequence[str] | str | None
 BatchSize = int | Callable[[Any], int] | None
-SampleIdSource = str | int | Callable[[Any], Any] | None
-Preview = Callable[[Any], Tensor | str] | None
+SampleIdSource = int | str | Callable[[Any], Any] | None
+Preview = Callable[[Any], Any] | None
 OnOutlier = Callable[[Outlier], None] | None
 
 

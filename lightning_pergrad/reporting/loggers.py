@@ -86,8 +86,10 @@ class Loggers:
         for logger in self.all:
             if "MLFlowLogger" in class_names(logger):
                 logger.experiment.log_text(logger.run_id, as_csv(table), f"{key}.csv")
-            elif not {"WandbLogger", "TrainerReporters"}.isdisjoint(class_names(logger)):
+            elif "WandbLogger" in class_names(logger):
                 logger.log_table(key, list(table), as_rows(table), step=step)
+            elif "TrainerReporters" in class_names(logger):
+                logger.send_table(key, table, step)
 
 
 def as_rows(table: Table) -> list[list[Any]]:

@@ -75,21 +75,44 @@ def test_a_config_means_the_same_with_a_bom_crlf_an_exponent_and_an_empty_sectio
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("max_epochs", "max_epoch", "max_epoch"),
-        ("lr: 0.003", "lr: fast", "lr"),
-        ("every_n_steps: 1\n", "every_n_steps: 0\n", "every_n_steps"),
-        ("batch_size: 64", "batch_size: -1", "batch_size"),
-        ("devices: 1", "accelerator: abacus", "abacus"),
-        ("demo.Digits", "demo.Digit", "Digit"),
-        ("trainer:", "trainer: [", "line"),
+        ("max_epochs", "max_epoch", ", trainer.max_epoch: there is no such key"),
+        ("lr: 0.003", "lr: fast", ", model.init_args.lr: Expected a float"),
+        ("lr: 0.003", "rate: 1", ", model.init_args.rate: "),
+        ("every_n_steps: 1\n", "every_n_steps: 0\n", ", pergrad.every_n_steps: every_n_steps must be"),
+        ("every_n_steps: 1\n", "batch_size: 0\n", ", pergrad.batch_size: "),
+        ("every_n_steps: 1\n", "preview: nowhere.show\n", ", pergrad.preview: "),
+        ("batch_size: 64", "batch_size: -1", ", data.init_args.batch_size: "),
+        ("devices: 1", "accelerator: abacus", ", trainer.accelerator: "),
+        ("demo.Digits", "demo.Digit", ", data.class_path: "),
+        ("trainer:", "trainer: [", ": 'trainer: [' is not valid YAML"),
+        ("lr: 0.003", "lr:\xa00.003", ": there is a no-break space"),
     ],
 )
-def test_a_wrong_key_or_value_gets_a_short_message(pergrad, old, new, named):
-    Path("wrong.yaml").write_text((CONFIGS / "digits.yaml").read_text().replace(old, new))
+def test_a_wrong_key_or_value_gets_one_line_with_the_file_and_the_key(pergrad, old, new, named):
+    clean = (CONFIGS / "digits.yaml").read_text()
+    Path("wrong.yaml").write_text(clean.replace(old, new), "utf-8")
     status, said = pergrad("fit", "--config", "wrong.yaml")
     assert status == 2
-    assert named in said
-    assert len(said.splitlines()) <= 12, said
+    line = 1 + clean[: clean.index(old)].count("\n")
+    assert said.splitlines()[-1].startswith(f"pergrad: wrong.yaml, line {line}{named}"), said
+
+
+def test_an_error_is_put_down_to_the_file_or_the_option_that_counts(pergrad):
+    Path("more.yaml").write_text("trainer:\n  max_epochs: 1\n  max_epochs: 2\npergrad:\n  every_n_steps: -3\n")
+    _, said = pergrad("fit", "--config", CONFIGS / "digits.yaml", "-c", "more.yaml")
+    assert "more.yaml, line 3, trainer.max_epochs: this replaces the same key on line 2" in said
+    assert "more.yaml, line 5, pergrad.every_n_steps: " in said
+    _, said = pergrad("fit", "--config", CONFIGS / "digits.yaml", "--model.lr", "fast")
+    assert "on the command line, model.lr: " in said
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_config_is_read_whatever_the_locale_or_its_encoding_is_named(pergrad, encoding):
+    Path("own.yaml").write_text("# Größe\npergrad:\n  name: größe\n", encoding)
+    status, said = pergrad("fit", "--config", "own.yaml", "--print_config")
+    assert (status, "name: größe" in said, "line 1: this is not UTF-8" in said) == (
+        (2, False, True) if encoding == "cp1252" else (0, True, False)
+    )
 
 
 def test_classes_from_the_current_folder_are_trained_and_verified(pergrad):
@@ -108,6 +131,13 @@ def test_classes_from_the_current_folder_are_trained_and_verified(pergrad):
 def test_a_wrong_command_is_named(pergrad, arguments, message):
     status, said = pergrad(*arguments)
     assert (bool(status), message in said) == (True, True)
+
+
+def test_a_users_own_model_is_trained_without_scikit_learn():
+    Path("own_classes.py").write_text(OWN)
+    code = "import sys; from lightning_pergrad.cli.main import main; main(); sys.exit('sklearn' in sys.modules)"
+    options = "fit --model own_classes.Model --data own_classes.Data --trainer.max_epochs 1"
+    subprocess.run([sys.executable, "-c", code, *options.split()], check=True, timeout=300)
 
 
 def test_the_two_process_config_works_as_written():
