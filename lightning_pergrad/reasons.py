@@ -88,6 +88,21 @@ class Cause(enum.Enum):
     PARTED = "the ranks no longer exchange their examples ({}), so each measures only its own"
     UNRESOLVED = "the examples' gradients agree so closely that the variance is below its rounding error"
 
+    # Why there is no noise scale, other than that steps have no variance.
+    COUPLED = (
+        "{}, so one batch cannot show how its gradient would scatter. Two or more micro-batches or ranks a step can: "
+        "try accumulate_grad_batches=2"
+    )
+    RANKS_COUPLED = (
+        "{}, perhaps across ranks, so no two parts of a step are known to be independent. Measure it in one process, "
+        "with accumulate_grad_batches=2"
+    )
+    NOT_RANDOM = (
+        "batches are not random draws from the data: {}. What they share would pass for signal, or their balance for "
+        "noise. Measure it on shuffled data"
+    )
+    ONE_EXAMPLE = "a step has only one example, and so no variance. Use a larger batch, or accumulate_grad_batches"
+
 
 class Reason(NamedTuple):
     cause: Cause

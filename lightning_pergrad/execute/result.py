@@ -36,9 +36,13 @@ class Coupling:
 
     def reasons(self) -> frozenset[Reason]:
         """This waits for the device if there are counts."""
+        return self.certain | {Reason(Cause.TOKEN_MEAN)} if self.imbalance() else self.certain
+
+    def imbalance(self) -> float:
+        """The variance over the squared mean of the most unequal count's parts. This waits like `reasons`."""
         parts = (count.float().numpy(force=True) for count in self.counts if not count.is_meta)
-        is_unequal = any(np.ptp(each) > 1e-6 * np.abs(each).max() for each in parts)
-        return self.certain | {Reason(Cause.TOKEN_MEAN)} if is_unequal else self.certain
+        unequal = (np.abs(each) for each in parts if np.ptp(each) > 1e-6 * np.abs(each).max())
+        return max((max(float(each.var() / each.mean() ** 2), 1e-12) for each in unequal), default=0.0)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from lightning_pergrad.monitor.guard import MEASURE, Guard
 from lightning_pergrad.monitor.measurement import Measurement
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.run import Run
-from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings
+from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings, Skip
 from lightning_pergrad.tracking.state import RunState
 
 _EitherCallback = Callback
@@ -49,6 +49,8 @@ class PerGradCallback(_EitherCallback):
         preview: Turns one example, shaped like the batch, into text or an image.
         on_outlier: Called on rank 0 with each outlier, at the next logging step.
         save_batches: Save up to this many batches that have outliers. Until then, every step waits for the device.
+        skip: Leave out the optimizer's step if its gradient is "nonfinite", or also if it has "outliers". Every step
+            then waits for the device.
         fallback: Whether an operation without a rule takes the slow, exact path or is left uncovered.
         strict: Raise errors of the callback's own, which otherwise give one warning while training goes on.
         name: Tells this callback from others: its tags begin with `pergrad_<name>/`, and its folder is called so too.
@@ -68,6 +70,7 @@ class PerGradCallback(_EitherCallback):
         preview: Preview = None,
         on_outlier: OnOutlier = None,
         save_batches: int = 0,
+        skip: Skip = None,
         fallback: bool = True,
         strict: bool = False,
         name: str | None = None,

@@ -16,7 +16,7 @@ from lightning_pergrad.integration.identity import SampleIdTracker, base_indices
 from lightning_pergrad.monitor import models
 from lightning_pergrad.monitor.guard import WRITE
 from lightning_pergrad.monitor.run import Run
-from lightning_pergrad.reporting.interval import Interval
+from lightning_pergrad.reporting.interval import TAGS, Interval
 from lightning_pergrad.tracking.host_stats import Array
 
 
@@ -41,13 +41,15 @@ class Driver:
             # On all optimizers, since a wrapper such as SAM's steps an inner one that the Trainer does not know.
             self._hooks.callback(register_optimizer_step_pre_hook(self._enter_step).remove)
             self._hooks.callback(register_optimizer_step_post_hook(self._leave_step).remove)
+            run.skipper.last_chance = self._before_update
 
     def start(self) -> None:
         """Training begins, so the model is as compiled as it will be."""
         run = self.run
         self.every = models.cadence(
-            run.model, run.settings.every_n_steps, self.trainer.log_every_n_steps, run.reports.console.say
+            run.model, run.settings.cadence, self.trainer.log_every_n_steps, run.reports.console.say
         )
+        self._publish([])
 
     def is_due(self) -> bool:
         """Whether to measure the coming batch. Where the module accumulates by hand, its steps are measured whole."""
@@ -61,6 +63,7 @@ class Driver:
         self._announced = False
         self._armed = not measuring and (self._armed or trainers.is_due(self.trainer, self.every))
         self._measuring, self._stepped, self._closures, self._depth = measuring, False, None, 0
+        self.run.skipper.begin()
         if measuring:
             self.run.begin(batch, ids, self.trainer.optimizers)
         else:
@@ -93,14 +96,21 @@ class Driver:
 
     def _collect(self, optimizer: Optimizer, repeated: bool) -> None:
         self._stepped = True
-        if not self._measuring or (repeated and self.automatic):
+        if repeated and self.automatic:
             return
-        self.run.pause()
-        if self.automatic:
-            self.run.end()
-        self.run.collect(optimizer, 0 if self.automatic else None if repeated else self._number(optimizer))
-        if self.automatic or self.run.ranks.count == 1:
-            self._commit()
+        skips = self.run.settings.skip is not None
+        if not (self._measuring or skips):
+            return
+        index = 0 if self.automatic else None if repeated else self._number(optimizer)
+        if self._measuring:
+            self.run.pause()
+            if self.automatic:
+                self.run.end()
+            self.run.collect(optimizer, index)
+            if self.automatic or self.run.ranks.count == 1 or skips:
+                self._commit()
+        if index is not None:
+            self.run.judge(optimizer, index, trainers.logging_step(self.trainer))
 
     def _number(self, optimizer: Optimizer) -> int | None:
         """Which of the Trainer's optimizers this is, or else shares its parameters with."""
@@ -131,6 +141,12 @@ class Driver:
                 self._closures, self._announced = None, False
                 self.run.resume()
 
+    def _before_update(self, optimizer: Optimizer) -> None:
+        """With `skip`, a step must be judged before it is taken, also where only its closure made the gradients."""
+        with self.run.together():
+            if self._depth == 1 and self._number(optimizer) is not None:
+                self._collect_raw(optimizer)
+
     def _collect_raw(self, optimizer: Optimizer) -> None:
         """The Trainer does not announce the step of an optimizer that it has not wrapped."""
         if not (self._announced or self._closures):
@@ -158,16 +174,14 @@ class Driver:
         self._publish(self.run.reports.intervals())
 
     def _publish(self, intervals: list[Interval]) -> None:
-        """A value that is no longer known becomes NaN, except that a noise scale and its bound replace each other."""
-        metrics = self.trainer.callback_metrics
+        """A value that is not known, yet or any more, is NaN."""
+        metrics, outputs = self.trainer.callback_metrics, self.run.reports.outputs
+        tags = (outputs.prefix(index) + tag for index in range(outputs.optimizers) for tag in TAGS)
+        values = {tag: np.nan for tag in tags if tag not in metrics}
         for interval in intervals:
-            scalars = interval.scalars
-            for tag in [tag for tag in self._tags - scalars.keys() if tag.startswith(interval.prefix)]:
-                metrics[tag] = torch.tensor(torch.nan)
-                if f"{tag}_lower" in scalars or tag.removesuffix("_lower") in scalars:
-                    del metrics[tag]
-            metrics.update(zip(scalars, torch.tensor(list(scalars.values())), strict=True))
-            self._tags |= scalars.keys()
+            values |= {tag: np.nan for tag in self._tags if tag.startswith(interval.prefix)} | interval.metrics
+        metrics.update(zip(values, torch.tensor(list(values.values())), strict=True))
+        self._tags |= values.keys()
 
     def start_epoch(self) -> None:
         """Once a reloaded loader has other samples under the same ids, the table must start again."""

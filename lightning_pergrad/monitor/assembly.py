@@ -9,6 +9,7 @@ import torch
 
 from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.execute.parameters import layer_of
+from lightning_pergrad.monitor import scatter
 from lightning_pergrad.monitor.losses import loss_statistics
 from lightning_pergrad.monitor.parameters import ParameterIndex
 from lightning_pergrad.monitor.rank_step import RankStep
@@ -16,7 +17,7 @@ from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.tables import ByExample, ByLayer, RankTables, count_elements, over_all_ranks, tabulate
 from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.stats import moments
-from lightning_pergrad.tracking.host_stats import Array, Coverage, HostStats
+from lightning_pergrad.tracking.host_stats import Array, Coverage, HostStats, NoiseSample
 
 #: An optimizer, and which of its steps in one batch this is.
 Key = tuple[int, int]
@@ -59,8 +60,8 @@ class Assembler:
                 start = sum(tables.examples.shape[1] for rank, tables in row.items() if rank < self.ranks.rank)
                 parts = commit.steps[key].parts if key in shares else ()
                 own = (start, shares[key], parts[0].result.names) if parts else None
-                ranks = over_all_ranks(list(row.values()))
-                found.append(_statistics(commit, key, ranks, self._doubt(why, row, commit.index), own))
+                ranks, doubt = over_all_ranks(list(row.values())), self._doubt(why, row, commit.index)
+                found.append(_statistics(commit, key, ranks, doubt, own, self.reduction))
         return found
 
     def _exchange(
@@ -124,6 +125,7 @@ def _statistics(
     ranks: Sequence[RankTables],
     why: Reason | None,
     own: tuple[int, Array, Sequence[str]] | None,
+    reduction: Reduction,
 ) -> HostStats:
     coverage = _coverage(
         commit.index,
@@ -136,6 +138,7 @@ def _statistics(
     pieces: list[Any] = [tables.ids for tables in ranks if tables.examples.size]
     ids = np.concatenate(pieces) if all(x is not None and x.dtype == pieces[0].dtype for x in pieces) else None
     size, positions = examples.shape[1], np.flatnonzero(examples[ByExample.WEIGHT])
+    scatters, all_scales = [tables.scatter for tables in ranks], examples[ByExample.WEIGHT]
     all_ids, ids, examples = ids, None if ids is None else ids[positions], examples[:, positions]
 
     scales = examples[ByExample.WEIGHT]
@@ -160,6 +163,15 @@ def _statistics(
         mean_sq_norms = np.where(lacking & (mean_sq_norms == 0), np.nan, mean_sq_norms)
     known = defined & (spread.variance >= spread.error) & ~np.isnan(mean_sq_norms)
     spoiled = not (np.isfinite(norms).all() and np.isfinite(of_mean).all())
+    variances = np.append(spread.variance.sum() if resolved else np.nan, np.where(known, spread.variance, np.nan))
+    signals = np.append(spread.signal.sum() if resolved else np.nan, np.where(known, spread.signal, np.nan))
+    losses = loss_statistics([table for tables in ranks for table in tables.losses], positions, scales)
+    noise: NoiseSample | Reason | None = why or (Reason(Cause.ONE_EXAMPLE) if len(norms) == 1 else None)
+    if resolved:
+        independent, synced = NoiseSample(variances, signals, len(norms)), commit.index.syncs_batch_norm
+        targets = np.bincount(positions, losses["targets"], size) if all(t.step_mean for t in ranks) else None
+        noise = scatter.noise_sample(scatters, all_scales, targets, independent, coverage.coupled, synced)
+    is_whole = why is None or why.cause in (Cause.UNRESOLVED, Cause.COMMUNICATION_HOOK)
     return HostStats(
         serial=commit.serial(key),
         step=commit.step,
@@ -172,18 +184,22 @@ def _statistics(
         ids=ids,
         norms=norms,
         weights=weights,
-        **loss_statistics([table for tables in ranks for table in tables.losses], positions, scales),
+        **losses,
         errors=np.full(len(norms), np.nan),
         levels=examples[ByExample.LEVEL],
         roughness=examples[ByExample.ROUGHNESS],
         layers=commit.index.layers,
         layer_labels=commit.index.labels,
         layer_sq_norms=mean_sq_norms,
-        layer_variances=np.where(known, spread.variance, np.nan),
-        layer_signals=np.where(known, spread.signal, np.nan),
-        variance=float(spread.variance.sum()) if resolved else np.nan,
-        signal=float(spread.signal.sum()) if resolved else np.nan,
+        layer_variances=variances[1:],
+        layer_signals=signals[1:],
+        variance=float(variances[0]),
+        signal=float(signals[0]),
         no_variance=why,
         own=own,
         sketches=np.concatenate([tables.sketches for tables in ranks])[positions],
+        noise=noise,
+        grad_norm=scatter.grad_norm(scatters, all_scales, reduction == "sum") if is_whole else np.nan,
+        accumulation=max(len(rank.sizes) for rank in scatters),
+        trained=np.any([rank.trained for rank in scatters], 0),
     )

@@ -1,15 +1,20 @@
 """What a run says, each thing once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from lightning_pergrad.monitor.guard import WRITE, Guard
 from lightning_pergrad.reasons import Cause
 from lightning_pergrad.reporting import messages
+from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.reporting.reporter import Outputs
+from lightning_pergrad.reporting.summary import summary
+from lightning_pergrad.reporting.verdict import verdict
 from lightning_pergrad.tracking.host_stats import Coverage, HostStats
 from lightning_pergrad.tracking.outliers import Outlier
+from lightning_pergrad.tracking.state import RunState
 
 
 class Console:
@@ -21,6 +26,9 @@ class Console:
         self._said_norms = False
         #: The optimizers whose first step has been described.
         self.introduced: set[int] = set()
+        #: Each optimizer's latest history line, and by cause the reasons that were given for a lack of a noise scale.
+        self._lines: dict[int, dict[str, Any]] = {}
+        self._withheld: dict[str, str] = {}
 
     def say(self, message: str) -> None:
         if self._speaks:
@@ -32,6 +40,19 @@ class Console:
         self.introduced.add(optimizer)
         self._named.update(coverage.uncovered)
         self.say(messages.coverage_line(coverage, optimizer if self._outputs.optimizers > 1 else None, identified))
+
+    def follow(self, interval: Interval) -> None:
+        """Say why the noise scale is withheld. A step without a variance has had its warning."""
+        line = self._lines[interval.latest.optimizer] = interval.line()
+        cause = None if "not_finite" in line else line.get("withheld", {}).get("cause")
+        if cause in ("coupled", "ranks_coupled", "not_random") and cause not in self._withheld:
+            self._withheld[cause] = verdict([line]).detail
+            self.say(f"pergrad: there is no noise scale. {self._withheld[cause]}")
+
+    def conclude(self, state: RunState) -> None:
+        """Say what the fit has found."""
+        if self._lines:
+            self.say(summary(self._lines, state, self._outputs, self._withheld.values()))
 
     def comment(self, stats: HostStats, outliers: Sequence[Outlier]) -> None:
         """Warn of what is new about a step."""

@@ -14,7 +14,7 @@ from lightning_pergrad.monitor.guard import WRITE, Guard
 from lightning_pergrad.monitor.measurement import Measurement
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.run import Run
-from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings
+from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings, Skip
 from lightning_pergrad.reporting.files import Folder
 from lightning_pergrad.reporting.loggers import Loggers
 from lightning_pergrad.reporting.reporter import Outputs
@@ -64,6 +64,7 @@ class Monitor:
         preview: Preview = None,
         on_outlier: OnOutlier = None,
         save_batches: int = 0,
+        skip: Skip = None,
         fallback: bool = True,
         strict: bool = False,
         name: str | None = None,
@@ -75,11 +76,13 @@ class Monitor:
         check_count("log_every_n_steps", log_every_n_steps, 1)
         settings = Settings.among(locals())
         self._loggers, self._log_every, self._step, self._closed = Loggers(loggers), log_every_n_steps, 0, False
-        self._capturing = False
+        self._capturing = self._committed = False
         ranks = Ranks(alone=not distributed)
         outputs = self._outputs(log_dir, name, ranks)
         self._run = Run(model, settings, RunState(), outputs, ranks, Guard(strict), continuous=False)
-        self._every = models.cadence(model, every_n_steps, log_every_n_steps, self._run.reports.console.say)
+        if skip is not None:
+            self._run.skipper.last_chance = self._before_optimizer
+        self._every = models.cadence(model, settings.cadence, log_every_n_steps, self._run.reports.console.say)
         if (obstacle := models.obstacle(model, automatic=False)) is not None:
             self._every = 0
             self._run.guard.decline(obstacle)
@@ -105,6 +108,7 @@ class Monitor:
         if self._closed:
             raise RuntimeError("This monitor is closed. Make another, and give it the state_dict of this one.")
         with self._run.together():
+            self._run.skipper.begin()
             if self._due(self._every):
                 self._run.begin(batch)
         self._capturing = True
@@ -131,20 +135,33 @@ class Monitor:
 
     def step(self) -> None:
         """Call once for each optimizer step, just before or after it, on every rank."""
-        run, step = self._run, self._step
+        run = self._run
         with run.together():
             try:
-                logs, measures = self._due(self._log_every), self._due(self._every)
+                logs = self._due(self._log_every)
+                self._commit()
             finally:
-                self._step += 1
-            if measures:
-                run.end()
-                run.collect(None, 0)
-                run.commit(step, logs)
-            elif self._every:
-                run.skip()
+                self._step, self._committed = self._step + 1, False
             if self._every and (logs or run.reports.steps.overdue):
                 run.report()
+
+    def _before_optimizer(self, _: object) -> None:
+        """With `skip`, the step must be judged now, even if `step` is called after the optimizer's."""
+        if not self._run.skipper.has_judged:
+            self._commit()
+
+    def _commit(self) -> None:
+        run, is_done, self._committed = self._run, self._committed, True
+        if is_done:
+            return
+        with run.together():
+            if self._due(self._every):
+                run.end()
+                run.collect(None, 0)
+                run.commit(self._step, self._due(self._log_every))
+            elif self._every:
+                run.skip()
+            run.judge(None, 0, self._step)
 
     def close(self) -> None:
         """Write what is left. Call it on every rank."""

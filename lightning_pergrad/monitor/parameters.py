@@ -24,6 +24,7 @@ class ParameterIndex:
         self.layer_numbers = {name: numbers[layer_of(name)] for name in self.tensors}
         self.labels = _labels(self.tensors, self.layers)
         self.sharded = frozenset(name for name, tensor in self.tensors.items() if is_sharded(tensor))
+        self.syncs_batch_norm = any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules())
         self._owners = {name: id(t.owner if isinstance(t, FlatShard) else t) for name, t in self.tensors.items()}
 
     def describes(self, tensors: dict[str, Tensor]) -> bool:

@@ -69,6 +69,8 @@ class Reports:
             if self.ranks.rank == 0:
                 outliers = self._write(intervals, {k: v for found, _ in told.values() for k, v in found.items()}, final)
         finally:
+            for interval in intervals:
+                self.state.trackers[interval.latest.optimizer].incidents.unreported.clear()
             self.state.clear_backlog()
         for outlier in outliers if self.settings.on_outlier else ():
             self.guard.call_user(self.settings.on_outlier, outlier)  # type: ignore[arg-type]
@@ -105,6 +107,11 @@ class Reports:
                 self._reporter.send_suspects(state)
         for stats, _ in state.backlog:
             self.console.comment(stats, outliers)
+        with self.guard(WRITE):
+            for interval in intervals:
+                self.console.follow(interval)
+            if final:
+                self.console.conclude(state)
         return outliers
 
     def folder(self) -> Folder | None:

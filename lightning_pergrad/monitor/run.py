@@ -18,7 +18,7 @@ from lightning_pergrad.execute.options import Options, Reduction
 from lightning_pergrad.execute.parameters import contents
 from lightning_pergrad.execute.session import Session
 from lightning_pergrad.factors.devices import on_device
-from lightning_pergrad.monitor import models, reductions
+from lightning_pergrad.monitor import models, reductions, scatter
 from lightning_pergrad.monitor.assembly import Commit, Key, local_coverage
 from lightning_pergrad.monitor.batches import BatchReader, Ids
 from lightning_pergrad.monitor.guard import MEASURE, Guard
@@ -31,6 +31,7 @@ from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.reports import Reports
 from lightning_pergrad.monitor.saving import save_batches
 from lightning_pergrad.monitor.settings import Settings
+from lightning_pergrad.monitor.skipping import Skipper
 from lightning_pergrad.monitor.window import AccumulationWindow, has_grad_hooks
 from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.reporting.interval import Interval
@@ -65,6 +66,9 @@ class Run:
         self.reports, self._progress = Reports(settings, state, outputs, ranks, guard), Progress()
         self._measured, self._history = MeasuredModel(self.model, self._index.tensors), ModelHistory()
         self._reader, self._window = BatchReader(settings, guard), AccumulationWindow(continuous)
+        self.skipper = Skipper(self.model, self.reports, guard)
+        #: Whether steps have several micro-batches or ranks of coupled examples, whose own norms the noise scale needs.
+        self._compares_batches = False
         self._replicators = models.replicators(model)
         self._current: tuple[Session, MicroBatch] | None = None
         self._collected: dict[Key, RankStep] = {}
@@ -102,7 +106,7 @@ class Run:
             options = Options(
                 fallback=self.settings.fallback,
                 several_backwards=self._several_backwards,
-                totals=has_grad_hooks(tensors),
+                totals=has_grad_hooks(tensors) or (self._compares_batches and scatter.takes_totals(self._commits)),
                 sums=self.ranks.together and not self._commits,
                 losses=True,
                 features=ids is not None or self.settings.sample_id is not None,
@@ -196,8 +200,7 @@ class Run:
 
     def commit(self, step: int, logs: bool) -> None:
         """Turn what was collected into measurements. Collective. Only the first, and one that `logs`, may wait."""
-        if any(wrapper._join_config.enable for wrapper in self._replicators):
-            self.ranks.part("under DDP's join, some may run out of batches")
+        self._part_under_join()
         hooked = any(wrapper._comm_hooks for wrapper in self._replicators)
         why = Reason(Cause.INCOMPLETE) if self._failed else Reason(Cause.COMMUNICATION_HOOK) if hooked else None
         commit = Commit(self._commits, step, self._collected, self._index, why)
@@ -212,8 +215,22 @@ class Run:
                 self._history.checks.read(wait=True)
             for index, own in firsts.items():
                 self._introduce(index, own)
+            self._compares_batches = self._compares_batches or any(
+                scatter.compares_batches(own, self.ranks.count, may_wait=logs or bool(firsts))
+                for own in commit.steps.values()
+            )
         if self._saves_batches:
             save_batches(commit, self.reports)
+
+    def judge(self, optimizer: Optimizer | None, index: int, step: int) -> None:
+        """With `skip`, decide on the step that is about to be taken. Collective, and after any `commit` of it."""
+        if self.settings.skip is not None:
+            self._part_under_join()
+            self.skipper.judge(optimizer, index, step)
+
+    def _part_under_join(self) -> None:
+        if any(wrapper._join_config.enable for wrapper in self._replicators):
+            self.ranks.part("under DDP's join, some may run out of batches")
 
     def _offer(self, commit: Commit) -> None:
         for key, own in commit.steps.items():
@@ -246,6 +263,7 @@ class Run:
     def close(self, alone: bool) -> list[Interval]:
         """Report what is left. Collective, unless this rank must stop `alone`."""
         try:
+            self.skipper.close()
             self.abandon()
             self._measured.close()
             if not alone:

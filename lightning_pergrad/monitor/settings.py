@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 from lightning_pergrad.execute.options import Reduction, check_count, check_reduction
 from lightning_pergrad.tracking.outliers import Outlier
@@ -16,6 +16,7 @@ BatchSize = int | Callable[[Any], int] | None
 SampleIdSource = int | str | Callable[[Any], Any] | None
 Preview = Callable[[Any], Any] | None
 OnOutlier = Callable[[Outlier], None] | None
+Skip = Literal["nonfinite", "outliers"] | None
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Settings:
     preview: Preview
     on_outlier: OnOutlier
     save_batches: int
+    skip: Skip
     fallback: bool
     strict: bool
     name: str | None
@@ -46,6 +48,10 @@ class Settings:
             raise ValueError(f"name must be of letters, digits and underscores, such as 'encoder', not {self.name!r}.")
         if self.every_n_steps is not None:
             check_count("every_n_steps", self.every_n_steps, 1)
+        if self.skip not in (None, "nonfinite", "outliers"):
+            raise ValueError(f"skip must be 'nonfinite', 'outliers' or None, not {self.skip!r}.")
+        if self.skip == "outliers" and self.every_n_steps not in (None, 1):
+            raise ValueError("skip='outliers' must measure every step. Drop every_n_steps, or use skip='nonfinite'.")
         check_reduction(self.reduction)
         check_count("batch_dim", self.batch_dim, 0)
         check_count("save_batches", self.save_batches, 0)
@@ -69,6 +75,11 @@ class Settings:
         """The name, or else one made of the patterns, which does not depend on the order of the callbacks."""
         words = [*_listed(self.include), *(["without", *_listed(self.exclude)] if self.exclude else [])]
         return self.name or "_".join(re.findall(r"\w+", " ".join(words))) or None
+
+    @property
+    def cadence(self) -> int | None:
+        """How many steps apart measurements must be, if that is settled."""
+        return 1 if self.skip == "outliers" else self.every_n_steps
 
     def selects(self, name: str) -> bool:
         """Whether the parameter of this name is to be measured."""

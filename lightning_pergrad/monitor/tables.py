@@ -15,6 +15,7 @@ from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.monitor.losses import LossTable, tabulate_losses
 from lightning_pergrad.monitor.parameters import ParameterIndex
 from lightning_pergrad.monitor.rank_step import NamedValues, Part, RankStep
+from lightning_pergrad.monitor.scatter import RankScatter
 from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.tracking.host_stats import SKETCHES, Array
 
@@ -52,6 +53,7 @@ class RankTables:
     examples: Array
     layers: Array
     losses: Sequence[LossTable]
+    scatter: RankScatter
     #: Integers, or strings as objects.
     ids: Array | None
     uncovered: Mapping[str, Reason]
@@ -120,6 +122,7 @@ def tabulate(
         examples=np.concatenate([np.empty((len(ByExample), 0)), *columns], 1),
         layers=layers,
         losses=losses,
+        scatter=RankScatter.of(step, index, by_layer, values, sharded),
         ids=_ids(step.parts),
         uncovered=uncovered,
         slow=step.slow(),

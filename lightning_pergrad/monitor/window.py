@@ -42,6 +42,10 @@ class AccumulationWindow:
         self.pending.append(micro)
         self._tensors = tensors
 
+    def add_stray(self, sq_norms: NamedValues) -> None:
+        """A pass that had no examples added gradients of these squared norms."""
+        self._strays.append(sq_norms)
+
     def before_pass(self) -> None:
         # FSDP has a flat shard's gradient aside by now, so that is measured only in a `continuous` window.
         grads = {name: t.grad for name, t in self._tensors.items() if not isinstance(t, FlatShard)}
@@ -56,7 +60,7 @@ class AccumulationWindow:
                 unknown[name] = grad
         self._forget(zeroed)
         if unknown:
-            self._strays.append(_read(_sq_norms(unknown), unknown))
+            self._strays.append(_read(sq_norms(unknown), unknown))
 
     def expect(self, nodes: Mapping[str, Any]) -> None:
         pass
@@ -64,7 +68,7 @@ class AccumulationWindow:
     def after_pass(self) -> None:
         grads = {name: grad for name, tensor in self._tensors.items() if (grad := tensor.grad) is not None}
         self._marks = {name: (weakref.ref(grad), grad._version) for name, grad in grads.items()}
-        self._totals = _sq_norms(grads)
+        self._totals = sq_norms(grads)
 
     def take(self, tensors: Mapping[str, Tensor]) -> RankStep:
         """Hand over all that is known about these parameters, which an optimizer is about to use or has just used."""
@@ -109,7 +113,7 @@ def has_grad_hooks(tensors: Mapping[str, Tensor]) -> bool:
     return any(getattr(tensor, "_post_accumulate_grad_hooks", None) for tensor in tensors.values())
 
 
-def _sq_norms(grads: Mapping[str, Tensor]) -> NamedRows:
+def sq_norms(grads: Mapping[str, Tensor]) -> NamedRows:
     """Of a sharded gradient, this rank counts its own piece."""
     table = NamedRows(())
     write_sq_norms(table, {name: g if type(g) is Tensor else _local(g) for name, g in grads.items()})

@@ -80,6 +80,7 @@ class Folder:
                 line["layer_names"] = latest.layers
             if names != latest.layers or latest.step - written >= latest.step * _LAYER_SPACING:
                 line["layers"] = formats.pack(interval.layers)
+                line |= {"frozen": interval.frozen} if interval.frozen else {}
                 layers[latest.optimizer] = latest.layers, latest.step
             lines.append(line)
         path = self._history or self._next_history()

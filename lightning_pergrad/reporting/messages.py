@@ -48,6 +48,11 @@ def not_finite(step: int, outliers: list[Outlier]) -> str:
     return f"the gradient of step {step} is not finite{culprits}{layer}. Such steps stay out of the running statistics."
 
 
+def skipped(step: int, spoiled: bool, outliers: list[Outlier]) -> str:
+    culprits = f", from {_some(map(who, outliers))}" if outliers else ""
+    return f"pergrad: step {step} is skipped. Its gradient {'is not finite' if spoiled else 'has outliers'}{culprits}."
+
+
 def _some(names: Iterable[str]) -> str:
     listed = list(names)
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")

@@ -1,5 +1,6 @@
 """What is remembered about one optimizer's gradients."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ import numpy as np
 import torch
 
 from lightning_pergrad.tracking.host_stats import Array, HostStats
-from lightning_pergrad.tracking.noise_scale import NoiseScale
+from lightning_pergrad.tracking.incidents import Incidents
 from lightning_pergrad.tracking.outliers import Detector, Outlier
+from lightning_pergrad.tracking.running_noise import RunningNoise
 
 #: The number of examples over which the usual error and the usual norms of layers are averaged.
 _MEMORY = 2048
@@ -20,28 +22,19 @@ class Tracker:
     def __init__(self, layers: Sequence[str]) -> None:
         self.layers = tuple(layers)
         self.detector = Detector()
-        #: Output 0 is the whole model's.
-        self._noise = NoiseScale(1 + len(layers))
-        self._unmerged: list[HostStats] = []
+        self.incidents = Incidents()
+        self.noise = RunningNoise(len(layers), self.incidents)
         #: Each layer's usual mean squared norm. It is zero for one that was never measured.
         self.usual: Array = np.zeros(len(layers))
         self._usual_error, self._usual_gain, self._examples = 0.0, 0.0, 0
-
-    @property
-    def noise(self) -> NoiseScale:
-        if self._unmerged:
-            variances = np.stack([np.append(r.variance, r.layer_variances) for r in self._unmerged])
-            signals = np.stack([np.append(r.signal, r.layer_signals) for r in self._unmerged])
-            self._unmerged.clear()
-            self._noise.update(torch.from_numpy(variances), torch.from_numpy(signals))
-        return self._noise
 
     def add(self, stats: HostStats) -> list[Outlier]:
         """Take in a step, and return its outliers."""
         if stats.layers != self.layers:
             self._relabel(stats.layers)
-        self._unmerged.append(stats)
         outliers = self.detector.flag(stats)
+        self.incidents.add(stats, outliers)
+        self.noise.add(stats, outliers)
         errors, sq_norms = _errors(stats), np.where(np.isfinite(stats.layer_sq_norms), stats.layer_sq_norms, 0)
         if np.isfinite(errors + stats.norms).all() and not (outliers and self._examples):
             self._examples = min(self._examples + len(errors), max(_MEMORY, 8 * len(errors)))
@@ -66,15 +59,14 @@ class Tracker:
         """The model gained or lost layers. Those that stay keep their statistics."""
         before = {name: index for index, name in enumerate(self.layers)}
         sources = np.array([before.get(name, -1) for name in layers], int)
-        sums = torch.nn.functional.pad(self.noise.sums, (0, 1))
         self.layers, self.usual = layers, np.append(self.usual, 0)[sources]
-        self._noise = NoiseScale(1 + len(layers))
-        self._noise.sums = sums[..., np.append(0, np.where(sources < 0, -1, sources + 1))]
+        self.noise.relabel(sources)
 
     def state(self) -> dict[str, Any]:
         return {
             "layers": list(self.layers),
-            "noise": self.noise.sums.clone(),
+            **self.noise.state(),
+            "incidents": dataclasses.asdict(self.incidents),
             "usual": torch.tensor(self.usual),
             "usual_error": self._usual_error,
             "usual_gain": self._usual_gain,
@@ -86,7 +78,9 @@ class Tracker:
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Tracker":
         tracker = cls(state["layers"])
-        tracker._noise.sums = state["noise"].cpu().clone()
+        tracker.incidents = Incidents(**state.get("incidents", {}))
+        tracker.noise = RunningNoise(len(tracker.layers), tracker.incidents)
+        tracker.noise.load(state)
         tracker._usual_error, tracker._usual_gain = state["usual_error"], state["usual_gain"]
         tracker._examples = state["examples"]
         arrays = (state[key].numpy(force=True).copy() for key in ("usual", "recent_norms", "recent_targets"))

@@ -43,6 +43,21 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class NoiseSample:
+    """What one step gives toward the noise scale."""
+
+    #: Unbiased estimates, of the whole model and then of each layer.
+    variances: Array
+    signals: Array
+    #: The number of examples in the first micro-batch if examples are coupled, and otherwise in the step.
+    together: int
+    #: Whether they come from comparing whole micro-batches.
+    coupled: bool = False
+    #: If examples were weighed by their targets, the variance over the squared mean of the numbers of those.
+    imbalance: float = 0.0
+
+
+@dataclass(frozen=True)
 class HostStats:
     """Arrays have an entry for each of the step's examples or each of the model's layers. Unknown values are NaN."""
 
@@ -96,6 +111,13 @@ class HostStats:
     #: Whether the targets are tokens, and whether they come from a part of the batch that the model does not read.
     tokens: bool = False
     supervised: bool = False
+    #: Or why there is none. `None` for a step that says nothing either way.
+    noise: NoiseSample | Reason | None = None
+    #: The norm of the loss's gradient, and the number of micro-batches on one rank.
+    grad_norm: float = np.nan
+    accumulation: int = 1
+    #: Whether each layer got a gradient.
+    trained: Array | None = None
 
     def index(self, position: int) -> int:
         """Where the arrays have the example at this place."""

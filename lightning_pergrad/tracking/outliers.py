@@ -36,8 +36,8 @@ class Outlier:
     first_layer: str | None = None
     #: An image `[C, H, W]` of bytes, or text.
     preview: Tensor | str | None = None
-    #: Where its batch was saved, with `save_batches`.
-    batch_path: Path | None = None
+    #: Where its batch was saved, with `save_batches`. Under a remote folder this is a URL.
+    batch_path: Path | str | None = None
 
 
 class Detector:

@@ -106,7 +106,9 @@ def test_a_batch_size_that_is_in_doubt_is_not_guessed():
 
 def test_one_line_of_coverage_is_printed(capsys):
     fit(Task())
-    assert capsys.readouterr().out == "pergrad: coverage 100% of 147 parameters.\n"
+    said = capsys.readouterr().out
+    assert said.startswith("pergrad: coverage 100% of 147 parameters.\n")
+    assert said.count("coverage") == 1
 
 
 def test_what_is_not_measured_is_named_and_left_out(capsys):
@@ -186,7 +188,7 @@ def test_the_noise_scale_replaces_its_lower_bound_once_the_signal_shows():
     assert (
         scalars("pergrad/noise_scale_interval/low")[59] < scale[59] < scalars("pergrad/noise_scale_interval/high")[59]
     )
-    assert "pergrad/noise_scale_lower" not in fitted.callback_metrics
+    assert fitted.callback_metrics["pergrad/noise_scale_lower"].isnan()
 
 
 def test_a_mean_over_unequal_numbers_of_targets_is_called_coupled():

@@ -1,0 +1,74 @@
+"""Whether batches look like random draws from the data, as the noise scale assumes."""
+
+import numpy as np
+
+from lightning_pergrad.reasons import Cause, Reason
+from lightning_pergrad.tracking.host_stats import SKETCHES, Array, HostStats
+
+#: What is compared, and the correlation within batches that may be harmless. Padding makes levels a little alike.
+#: The last is a sketch of the input, whose columns are pooled.
+_TRAITS = (("labels", 0.0), ("lengths", 0.0), ("inputs", 0.25), ("inputs", 0.25), ("inputs", 0.0))
+_COLUMNS = len(_TRAITS) - 1 + SKETCHES["input"].shape[0]
+_NEIGHBOURS = 0.1
+#: The least and the most that batch means may scatter, as a multiple of what chance gives.
+_LEAST, _MOST = 0.25, 2.0
+#: A finding must be this many standard errors from chance, since it is looked for at every step.
+_SURE = 5.0
+_DECAY = 1 - 1 / 1024
+
+
+class DrawTest:
+    """Looks for batches that are too alike inside or too alike to each other, and for examples that come in order.
+
+    Gradients change as training goes on, so batches are compared by traits that do not depend on the weights.
+    """
+
+    def __init__(self, traits: Array | None = None, order: Array | None = None, last: Array | None = None) -> None:
+        #: For each column, decaying sums over steps of 1, n, n·mean, n·mean² and the variance.
+        self.traits: Array = np.zeros((5, _COLUMNS)) if traits is None else traits
+        #: Decaying sums of the number of neighbours, of their products, and of those with the step before.
+        self.order: Array = np.zeros(3) if order is None else order
+        self.last: Array = np.empty(0) if last is None else last
+
+    def add(self, stats: HostStats, together: int) -> None:
+        """The first `together` examples are those among which no micro-batch has left a mark on the norms."""
+        values = np.full((_COLUMNS, size := len(stats.norms)), np.nan)
+        values[:4] = stats.labels, stats.targets * (stats.tokens or np.nan), np.log(stats.levels), stats.roughness
+        values[4:] = np.nan if stats.sketches is None else stats.sketches["input"].T
+        means = values.sum(1) / size
+        variances = np.square(values - means[:, None]).sum(1) / (size - 1)
+        sums = np.stack([np.ones(len(means)), np.full(len(means), size), size * means, size * means**2, variances])
+        self.traits = _DECAY * self.traits + np.where(np.isfinite(variances), sums, 0)
+
+        scores = np.sqrt(stats.norms[:together])
+        scores = scores - scores.sum() / len(scores)
+        scores = scores / np.sqrt(scores @ scores / len(scores))
+        if len(scores) >= 4 and np.isfinite(scores[0]):
+            echo = scores @ self.last if len(self.last) == len(scores) else 0
+            # Centring makes the products of neighbours add up to −1 by chance.
+            self.order, self.last = _DECAY * self.order + (len(scores) - 1, scores[1:] @ scores[:-1] + 1, echo), scores
+
+    @np.errstate(all="ignore")
+    def finding(self, coupled: bool) -> Reason | None:
+        """If whole micro-batches are compared, as for `coupled` examples, it does no harm that each is balanced."""
+        steps, examples, totals, squares, variances = self.traits
+        # One-way analysis of variance, with Paulson's normal approximation to its F. The floor is for rounding errors.
+        columns = np.maximum(squares - totals**2 / examples, 0) / (steps - 1), variances / steps, squares / examples
+        between, within, magnitude = np.add.reduceat(columns, np.arange(len(_TRAITS)), 1)
+        steps, examples, floor = steps[: len(_TRAITS)], examples[: len(_TRAITS)], 1e-10 * (1 + magnitude)
+        ratio, size = (between + floor) / (within + floor), examples / steps
+        above, below, root = 2 / 9 / (steps - 1), 2 / 9 / (examples - steps), np.cbrt(ratio)
+        score = np.where(steps > 2.5, ((1 - below) * root - (1 - above)) / np.sqrt(above + below * root**2), 0)
+        correlation = (ratio - 1) / (ratio - 1 + size)
+        for index, (name, harmless) in enumerate(_TRAITS):
+            # A loss that counts padding gives all the examples of a batch one length, however they were drawn.
+            is_alike = ratio[index] > _MOST and correlation[index] > harmless and (name != "lengths" or within[index])
+            if score[index] > _SURE and is_alike:
+                return Reason(Cause.NOT_RANDOM, f"the examples of a batch have similar {name}")
+            if score[index] < -_SURE and ratio[index] < _LEAST and not coupled:
+                return Reason(Cause.NOT_RANDOM, f"every batch has the same mix of {name}")
+        # A batch that was drawn at random and then sorted has similar neighbours too, but it echoes the one before.
+        pairs, products, echoes = self.order
+        if products - 2 * max(echoes, 0) > max(_NEIGHBOURS * pairs, _SURE * np.sqrt(pairs)):
+            return Reason(Cause.NOT_RANDOM, "examples that follow each other have similar gradient norms")
+        return None
