@@ -10,8 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pergrad import torch_compat
 from lightning_pergrad.api.results import LayerResults, Request, Results
-from lightning_pergrad.batch.description import Batch, describe
-from lightning_pergrad.batch.structure import batch_size_of
+from lightning_pergrad.batch.description import Batch, BatchFormat, Examples
+from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.execute.flat import FlatShard
 from lightning_pergrad.execute.history import ModelHistory
 from lightning_pergrad.execute.model import MeasuredModel
@@ -160,6 +160,8 @@ def capture(
     *,
     batch_size: int | None = None,
     batch_dim: int = 0,
+    packed: bool = False,
+    examples: Examples = None,
     reduction: Reduction = "mean",
     grads: bool = False,
     elementwise: bool = False,
@@ -180,10 +182,13 @@ def capture(
 
     Args:
         model: A module, or a dict of the bare tensors to measure.
-        batch: The batch's tensors, alone or in tuples, lists, dicts and dataclasses.
+        batch: The batch's tensors, alone or in tuples, lists, dicts and dataclasses, or a batch of graphs.
         batch_size: The number of examples. Without `batch`, data that enters the model must have this many along
             `batch_dim`. With it, tensors of another size are not counted as examples.
         batch_dim: The dimension along which the batch's tensors have their examples.
+        packed: Whether the examples are the documents of packed rows, as `position_ids` or `cu_seqlens` mark them.
+        examples: For a batch of any other form, a function of it that gives a dict from tensors to the example of each
+            of their rows, such as `lambda batch: {batch["points"]: batch["cloud"]}`.
         reduction: Whether the loss is a `"mean"` or a `"sum"` over examples.
         grads: Also keep the full gradients, as `step.grads`.
         elementwise: Also compute `step.element_variances` and `step.snr`.
@@ -200,13 +205,15 @@ def capture(
         raise ValueError("Pass the batch, or batch_size if the data that enters the model has its examples in rows.")
     if on_layer is not None and not callable(on_layer):
         raise TypeError(f"on_layer must be a function of a layer's name and results, not {on_layer!r}.")
-    size = batch_size_of(batch, batch_dim) if batch_size is None else batch_size
-    check_count("batch_size", size, 1)
+    if batch_size is not None:
+        check_count("batch_size", batch_size, 1)
+    described = read_batch(batch, BatchFormat(batch_dim, packed, examples), batch_size)
+    check_count("batch_size", size := described.size, 1)
     check_count("max_bytes", max_bytes, 0)
     check_reduction(reduction)
     if reduction == "step_mean":
         raise ValueError("reduction='step_mean' needs all the micro-batches of a step, and so a Monitor or a callback.")
-    if not (described := describe(batch, size, batch_dim)).fields and batch is not None:
+    if described.is_stacked and not described.fields and batch is not None:
         raise ValueError(f"batch_size is {size}, but no tensor in the batch has that size along dimension {batch_dim}.")
     options = Options(
         grads, elementwise, cosines, gram, fallback, several_backwards, max_bytes, defers=on_layer is None

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_pergrad.batch.description import Examples
 from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.driver import Driver
@@ -42,6 +43,9 @@ class PerGradCallback(_EitherCallback):
             that was divided by a count over all the micro-batches of the step.
         batch_dim: The dimension along which the batch's tensors have their examples.
         batch_size: The number of examples, or a function of the batch that gives it, where its tensors disagree.
+        packed: Whether the examples are the documents of packed rows, as `position_ids` or `cu_seqlens` mark them.
+        examples: For a batch of any other form, a function of it that gives a dict from tensors to the example of each
+            of their rows, such as `lambda batch: {batch["points"]: batch["cloud"]}`.
         include: Measure only the parameters or modules whose names match these patterns, such as "encoder.*".
         exclude: Leave out those that match these.
         sample_id: A key of the batch, or a function of it, that gives an integer or a string for each example. By
@@ -64,6 +68,8 @@ class PerGradCallback(_EitherCallback):
         reduction: Reduction = "mean",
         batch_dim: int = 0,
         batch_size: BatchSize = None,
+        packed: bool = False,
+        examples: Examples = None,
         include: Patterns = None,
         exclude: Patterns = None,
         sample_id: SampleIdSource = None,
@@ -137,9 +143,9 @@ class PerGradCallback(_EitherCallback):
             # The Tuner trains with the callbacks set aside.
             return self._driver is not None and self in trainer.callbacks and self._driver.is_due()  # type: ignore[attr-defined]
 
-        if self._settings.sample_id is None and trainers.lack(trainer) is None:
+        if trainers.lack(trainer) is None:
             with self._guard("identify samples"):
-                self._ids = SampleIdTracker(trainer, self, self._settings.batch_dim, self._guard, is_due)
+                self._ids = SampleIdTracker(trainer, self, self._settings.format, self._guard, is_due)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._loaded = False

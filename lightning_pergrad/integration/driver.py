@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lightning_pergrad import torch_compat
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.identity import SampleIdTracker, base_indices
+from lightning_pergrad.integration.pulls import Pulls, takes_iterator
 from lightning_pergrad.monitor import models
 from lightning_pergrad.monitor.guard import WRITE
 from lightning_pergrad.monitor.run import Run
@@ -37,6 +38,10 @@ class Driver:
         self._hooks = contextlib.ExitStack()
         #: How many calls of `optimizer.step` are running, and whether the next has been announced by the Trainer.
         self._depth, self._announced = 0, False
+        self._pulls: Pulls | None = None
+        if identity is not None and takes_iterator(trainer.lightning_module):
+            self._pulls = Pulls(run, identity.delivered, trainer.optimizers)
+            identity.wrap_iterators(self._pulls.wrap)
         if not self.automatic:
             # On all optimizers, since a wrapper such as SAM's steps an inner one that the Trainer does not know.
             self._hooks.callback(register_optimizer_step_pre_hook(self._enter_step).remove)
@@ -59,15 +64,17 @@ class Driver:
         return (due or self._armed) if self._fresh else self._measuring
 
     def start_batch(self, batch: Any) -> None:
-        measuring, ids = self.is_due(), None if self._ids is None else self._ids.ids(batch)
+        measuring, origin = self.is_due(), None if self._ids is None else self._ids.origin(batch)
         self._announced = False
         self._armed = not measuring and (self._armed or trainers.is_due(self.trainer, self.every))
         self._measuring, self._stepped, self._closures, self._depth = measuring, False, None, 0
         self.run.skipper.begin()
-        if measuring:
-            self.run.begin(batch, ids, self.trainer.optimizers)
-        else:
+        if self._pulls is not None:
+            self._pulls.start_step(measuring)
+        if not measuring:
             self.run.skip()
+        elif self._pulls is None:
+            self.run.begin(batch, origin, self.trainer.optimizers)
 
     def before_zero_grad(self) -> None:
         if self.automatic:  # The forward pass is over.
@@ -80,6 +87,8 @@ class Driver:
             self.run.watch(loss, trainers.loss_factor(self.trainer, loss))
 
     def after_backward(self) -> None:
+        if self._pulls is not None:
+            self._pulls.after_backward()
         if self.automatic:
             self.run.end()
         elif not self._closures:

@@ -1,27 +1,31 @@
-"""Following dataset indices from a Trainer's loaders, through its batch hooks, to the rows that training sees."""
+"""Following samples from a Trainer's loaders, through its batch hooks, to the examples that training sees."""
 
 import contextlib
+import dataclasses
 import itertools
-import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 from torch.utils.data import Subset
 
-from lightning_pergrad.batch.structure import map_batch, tensors_in
-from lightning_pergrad.integration.loaders import Delivery, Tapped, tap
-from lightning_pergrad.monitor.batches import Ids
+from lightning_pergrad.batch.description import Batch, BatchFormat
+from lightning_pergrad.batch.origin import Origin, UnknownIds
+from lightning_pergrad.batch.reading import read_batch
+from lightning_pergrad.batch.structure import Path, snapshot
+from lightning_pergrad.containment import OnError, surround
+from lightning_pergrad.integration.collation import content_id
+from lightning_pergrad.integration.loaders import RUNNING, Tapped, tap, why_untapped
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.ownership.layout import FREE
+from lightning_pergrad.ownership.owners import NOBODY
 from lightning_pergrad.ownership.tracer import Tracer, eagerly
 from lightning_pergrad.tracking.host_stats import Array
 
 _IDENTIFY = "identify samples"
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-_LIGHTNING = ("lightning.", "pytorch_lightning.")
+_KNOWN_CODE = ("lightning.", "pytorch_lightning.", "lightning_pergrad.integration.")
+_HOOKED = "a batch hook mixes the examples, or makes them anew outside of torch"
 
 
 class SampleIdTracker:
@@ -32,29 +36,28 @@ class SampleIdTracker:
     """
 
     def __init__(
-        self, trainer: Any, callback: object, batch_dim: int, guard: Guard, is_due: Callable[[], bool]
+        self, trainer: Any, callback: object, format: BatchFormat, guard: Guard, is_due: Callable[[], bool]
     ) -> None:
-        self._trainer, self._batch_dim, self._guard, self._is_due = trainer, batch_dim, guard, is_due
+        self._trainer, self._format, self._guard, self._is_due = trainer, format, guard, is_due
         self._callback = callback
-        self._taps: list[Any] = []
-        self._shadows, self._tracing = contextlib.ExitStack(), contextlib.ExitStack()
-        self._arrival: tuple[Any, list[Any], Tracer | None] | None = None
-        self._shadow(trainer.strategy, "process_dataloader", self._process_loader)
-        self._shadow(trainer.precision_plugin, "convert_input", self._convert_batch)
+        self._tracing = contextlib.ExitStack()
+        self._arrival: Callable[[Any], Origin] | None = None
+        self._shadows = [
+            _Shadow(trainer.strategy, "process_dataloader", self._process_loader, self._fail),
+            _Shadow(trainer.precision_plugin, "convert_input", self._convert_batch, self._fail),
+        ]
 
-    def _shadow(self, owner: Any, name: str, function: Callable[[Any, Any], Any]) -> None:
-        method = getattr(owner, name)
-        self._shadows.callback(*((setattr, owner, name, method) if name in vars(owner) else (delattr, owner, name)))
-        setattr(owner, name, lambda value: function(method, value))
+    def wrap_iterators(self, wrap: Callable[[Any], Any]) -> None:
+        """From now on, `training_step` gets its `dataloader_iter` through `wrap`."""
+        self._shadows.append(_Shadow(self._trainer.strategy, "training_step", lambda f, it: f(wrap(it)), self._fail))
 
     def _process_loader(self, process: Callable[[Any], Any], loader: Any) -> Any:
         loader = process(loader.original if isinstance(loader, Tapped) else loader)
-        if self._trainer.training:
-            with self._guard(_IDENTIFY):
-                # A loader that is given again keeps its persistent workers, as it would without us.
-                known = next((tapped for tapped in self._taps if tapped.original is loader), None)
-                return tap(loader, self._batch_dim) if known is None else known
-        return loader
+        return tap(loader, self._format) if self._trainer.training else loader
+
+    def _fail(self, error: Exception) -> None:
+        self.forget()
+        self._guard.report(_IDENTIFY, error)
 
     def _loaders(self) -> list[Any]:
         combined = self._trainer.fit_loop._combined_loader
@@ -62,105 +65,152 @@ class SampleIdTracker:
 
     def _convert_batch(self, convert: Callable[[Any], Any], batch: Any) -> Any:
         self.forget()
-        if self._trainer.training and batch is not None:
-            with self._guard(_IDENTIFY, self.forget):
-                self._taps = [loader for loader in self._loaders() if isinstance(loader, Tapped)]
-                found = list(self._deliveries(batch, ""))
-                if self._is_due():
-                    self._follow(batch, found)
+        if self._trainer.training and batch is not None and self._is_due():
+            origin = self.delivered(batch)
+            if self._has_hooks():
+                self._follow(batch, origin)
+            else:
+                self._arrival = lambda _: origin
         return convert(batch)
 
-    def _deliveries(self, batch: Any, path: str) -> Iterator[tuple[str, Delivery | None]]:
-        """With several loaders, a batch is a collection of theirs."""
-        for queue in (loader.deliveries for loader in self._taps):
-            if any(delivery.batch is batch for delivery in queue):
-                while (delivery := queue.popleft()).batch is not batch:
-                    pass
-                yield path, delivery
-                return
-        if isinstance(batch, Mapping | tuple | list) and self._taps:
-            for key, value in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
-                yield from self._deliveries(value, f"{path}.{key}" if path else str(key))
-        elif batch is not None:
-            yield path, None
+    def delivered(self, batch: Any) -> Origin:
+        """The origin of a batch as the loaders gave it."""
+        loaders, combined = self._loaders(), self._trainer.fit_loop._combined_loader
+        found = list(_paired(combined.iterables, batch, loaders))
+        parts = tuple((path, self._origin(loader, own)) for path, loader, own in found)
+        if len(loaders) == 1:
+            origin = parts[0][1]
+            return origin if not parts[0][0] else dataclasses.replace(origin, form=None, host=None)
+        sizes = {getattr(loader, "batch_size", None) for loader in loaders} - {None}
+        why = "batch_size or examples= reads the batches of several loaders as one"
+        return Origin(why=why, parts=parts, unequal=len(sizes) > 1)
 
-    def _follow(self, batch: Any, found: list[tuple[str, Delivery | None]]) -> None:
-        known = {path: d for path, d in found if d is not None and d.dim is not None and d.indices}
-        if not found or len(known) < len(found) or len({len(d.indices) for d in known.values()}) > 1:
-            return
-        ids = next(iter(known.values())).indices
-        if len(self._loaders()) > 1:
-            columns = ([f"{path}:{_plain(index)}" for index in d.indices] for path, d in known.items())
-            ids = ["+".join(row) for row in zip(*columns, strict=True)]
-        if not self._has_hooks():
-            self._arrival = (None, ids, None) if all(d.dim == self._batch_dim for d in known.values()) else None
-            return
-        tracer = Tracer(len(ids))
-        for delivery in known.values():
-            for tensor in tensors_in(delivery.batch):
-                if delivery.dim is not None and tensor.shape[delivery.dim : delivery.dim + 1] == (len(ids),):
-                    tracer.anchor(tensor, delivery.dim)
-        words = None if any(True for _ in tensors_in(batch)) else map_batch(_copied, batch)
-        self._arrival = words, ids, tracer
-        self._tracing.enter_context(eagerly())
-        self._tracing.callback(tracer.close)
-        tracer.start()
+    def _origin(self, loader: Any, batch: Any) -> Origin:
+        if isinstance(loader, Tapped) and (delivery := loader.delivery_of(batch)) is not None:
+            return delivery.origin(self._format)
+        return Origin(why=RUNNING if isinstance(loader, Tapped) else why_untapped(loader) or "", host=snapshot(batch))
 
     def _has_hooks(self) -> bool:
-        """Whether any code but Lightning's own will get at the batch before the callback does."""
+        """Whether any code but Lightning's and ours will get at the batch before the callback does."""
         trainer = self._trainer
         earlier = itertools.takewhile(lambda callback: callback is not self._callback, trainer.callbacks)
         holders = [holder for holder in (trainer.lightning_module, trainer.datamodule) if holder is not None]
         methods = [getattr(holder, name) for holder in holders for name in _BATCH_HOOKS]
         methods += [trainer.strategy.batch_to_device, type(trainer.precision_plugin).convert_input]
         methods += [callback.on_train_batch_start for callback in earlier]
-        return not all(str(getattr(method, "__module__", "")).startswith(_LIGHTNING) for method in methods)
+        return not all(str(getattr(method, "__module__", "")).startswith(_KNOWN_CODE) for method in methods)
+
+    def _follow(self, batch: Any, origin: Origin) -> None:
+        """Trace the hooks, which may sort, filter or mix the examples."""
+        unknown = origin.changed(_HOOKED)
+        self._arrival = lambda _: unknown
+        if not self._format.identifies:
+            return
+        try:
+            dim = (origin.parts[0][1] if origin.parts else origin).dim
+            before = read_batch(batch, dataclasses.replace(self._format, dim=dim), None, origin)
+            ids = origin.ids_of(before)
+        except Exception as error:  # It may be the hooks that make the batch readable.
+            unknown = origin.changed(str(error) if isinstance(error, UnknownIds) else _HOOKED)
+            return
+        tracer = Tracer(before.size)
+        for field in before.fields:
+            tracer.anchor(*field)
+
+        def arrive(batch: Any) -> Origin:
+            with contextlib.suppress(ValueError):
+                if (sources := _sources(before, read_batch(batch, self._format, None, unknown), tracer)) is not None:
+                    return dataclasses.replace(unknown, ids=[ids[source] for source in sources], dim=self._format.dim)
+            return unknown
+
+        self._arrival = arrive
+        self._tracing.enter_context(eagerly())
+        self._tracing.callback(tracer.close)
+        tracer.start()
 
     def forget(self) -> None:
         """Stop following a batch that did not reach the training step."""
         self._tracing.close()
         self._arrival = None
 
-    def ids(self, batch: Any) -> Ids:
-        """The sample of each row of the batch, now that the hooks are done with it."""
+    def origin(self, batch: Any) -> Origin | None:
+        """That of the batch, now that the hooks are done with it."""
         arrival = self._arrival
         self.forget()
-        if arrival is None:
-            return None
         with self._guard(_IDENTIFY):
-            words, ids, tracer = arrival
-            if tracer is not None:
-                ids = [ids[row] for row in self._rows(batch, words, tracer) or ()]
-            ids = ids if set(map(type, ids)) == {int} else list(map(_plain, ids))
-            return torch.from_numpy(np.array(ids)) if set(map(type, ids)) == {int} else list(map(str, ids)) or None
+            return None if arrival is None else arrival(batch)
         return None
 
-    def _rows(self, batch: Any, words: Any, tracer: Tracer) -> list[int] | None:
-        """The largest tensor must be traced to the delivered rows, unmixed, and no other may tell another story."""
-        dim = self._batch_dim
-        tensors = sorted((t for t in tensors_in(batch) if t.ndim > dim), key=Tensor.numel, reverse=True)
-        if not tensors:
-            return list(range(tracer.size)) if words is not None and map_batch(_copied, batch) == words else None
-        traced = [t for t in tensors if t.shape[dim] == tensors[0].shape[dim] and tracer.labels[t].layout != FREE]
-        if tracer.error is not None or not traced or traced[0] is not tensors[0]:
-            return None
-        first, *others = (None if tracer.labels[t].coupled else tracer.rows_of(t, dim) for t in traced)
-        return first if all(other == first for other in others) else None
-
     def dataset(self) -> Any:
-        """What the ids index, if there is just one loader and it has ids."""
+        """What the ids index, if there is just one loader and they come from it."""
         loaders = self._loaders()
-        return loaders[0].dataset if len(loaders) == 1 and isinstance(loaders[0], Tapped) else None  # type: ignore[attr-defined]
+        is_indexed = len(loaders) == 1 and isinstance(loaders[0], Tapped) and self._format.identifies
+        return loaders[0].original.dataset if is_indexed else None
+
+    def example(self, sample: int | str) -> Any:
+        """A sample as the step would get it, fetched anew from the dataset, or `None` if it cannot be."""
+        if self.dataset() is None or self._has_hooks():
+            return None
+        return self._loaders()[0].example(sample, self._format)
 
     def close(self) -> None:
         """Give the Trainer back its methods, and the loaders that it was given."""
         self.forget()
-        self._shadows.close()
+        while self._shadows:
+            self._shadows.pop().remove()
         loaders = self._loaders()
-        if any(isinstance(loader, Tapped) for loader in loaders):
+        is_last = not isinstance(self._trainer.strategy.process_dataloader, _Shadow)
+        if is_last and any(isinstance(loader, Tapped) for loader in loaders):
             originals = [loader.original if isinstance(loader, Tapped) else loader for loader in loaders]
             self._trainer.fit_loop._combined_loader.flattened = originals
-        self._taps = []
+
+
+class _Shadow:
+    """Stands in for an object's method of one argument. Several on one method can be removed in any order."""
+
+    def __init__(self, owner: Any, name: str, function: Callable[[Any, Any], Any], on_error: OnError) -> None:
+        self._owner, self._name, self._function, self._on_error = owner, name, function, on_error
+        self._method, self._was_set = getattr(owner, name), name in vars(owner)
+        self.is_removed = False
+        setattr(owner, name, self)
+
+    def __call__(self, value: Any) -> Any:
+        return self._method(value) if self.is_removed else surround(self._on_error, self._method, self._function, value)
+
+    def remove(self) -> None:
+        self.is_removed = True
+        while isinstance(top := vars(self._owner).get(self._name), _Shadow) and top.is_removed:
+            setattr(self._owner, self._name, top._method) if top._was_set else delattr(self._owner, self._name)
+
+
+def _paired(tree: Any, batch: Any, loaders: list[Any], path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
+    """With several loaders, a batch is a collection of theirs, shaped like theirs."""
+    if any(tree is loader for loader in loaders):
+        yield path, tree, batch
+        return
+    for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        yield from _paired(branch, batch[key], loaders, (*path, key))
+
+
+def _sources(before: Batch, after: Batch, tracer: Tracer) -> Sequence[int] | None:
+    """Each example's largest tensor must be traced to one delivered example, and no other may tell another story."""
+    if not after.fields:
+        is_unchanged = not before.fields and content_id(before.data) == content_id(after.data)
+        return range(after.size) if is_unchanged else None
+    sources = np.full(after.size, NOBODY)
+    for field in sorted(after.fields, key=lambda field: -field.tensor.numel()):
+        known, shape = tracer.labels[field.tensor], field.tensor.shape
+        if 0 in shape:
+            continue
+        traced = tracer.labels.owners(field.tensor)
+        mine, theirs = np.broadcast_arrays(field.owners.expanded(shape), traced.expanded(shape))
+        if known.coupled or traced.shared or (known.layout == FREE and (sources[mine[mine >= 0]] < 0).any()):
+            return None
+        mine, theirs = (ids[(mine >= 0) & (theirs >= 0)] for ids in (mine, theirs))
+        sources[mine] = np.where(sources[mine] < 0, theirs, sources[mine])
+        if (sources[mine] != theirs).any():
+            return None
+    return list(sources.tolist()) if tracer.error is None and (sources >= 0).all() else None
 
 
 def base_indices(dataset: Any) -> Array | None:
@@ -169,14 +219,3 @@ def base_indices(dataset: Any) -> Array | None:
         return None
     indices, below = np.asarray(dataset.indices), base_indices(dataset.dataset)
     return indices if below is None else below[indices]
-
-
-def _plain(index: Any) -> int | str:
-    try:
-        return operator.index(index)
-    except TypeError:
-        return str(index)
-
-
-def _copied(value: Any) -> Any:
-    return list(value) if isinstance(value, list | tuple) else value if isinstance(value, str) else None

@@ -1,57 +1,101 @@
-"""Reading a batch's size, sample ids and input as the settings say."""
+"""Reading a batch's examples, sample ids and input as the settings say."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.batch.description import Batch
-from lightning_pergrad.batch.structure import batch_size_of, tensors_in
+from lightning_pergrad.batch import graphs, sequences
+from lightning_pergrad.batch.description import LISTED, Batch, Form
+from lightning_pergrad.batch.origin import HostValues, Origin, UnknownIds, for_documents
+from lightning_pergrad.batch.reading import read_batch
+from lightning_pergrad.batch.structure import is_graph, tensors_in
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.monitor.settings import Settings
-from lightning_pergrad.stats.inputs import describe
 
 Ids = Tensor | list[str] | None
+_NO_LOADER = Origin()
 
 
 class BatchReader:
-    """None of this waits for the device."""
+    """Reads each batch of a run in the light of those before it, and has things to `say` about them, each once."""
 
-    def __init__(self, settings: Settings, guard: Guard) -> None:
-        self.settings, self.guard = settings, guard
+    def __init__(self, settings: Settings, guard: Guard, say: Callable[[str], None] = lambda _: None) -> None:
+        self.settings, self.guard, self._say = settings, guard, say
+        self._format = settings.format
+        if settings.examples is not None:
+            examples = functools.partial(guard.call_user, settings.examples)
+            self._format = dataclasses.replace(self._format, examples=examples)
         self._telling: int | None = None
+        self._form: Form | None = None
+        self._counts_itself = self._has_explained = False
+
+    def read(self, batch: Any, origin: Origin | None = None) -> Batch:
+        origin = origin or _NO_LOADER
+        if origin.form is None and self._form in LISTED:  # A list's items may happen to be of one shape this time.
+            origin = dataclasses.replace(origin, form=self._form)
+        described = read_batch(batch, self._format, self._given_size(batch, origin), origin)
+        if self._form is None:
+            self._comment(described, origin)
+        self._form, self._counts_itself = described.form, described.form in LISTED or is_graph(batch)
+        return described
 
     def size(self, batch: Any) -> int:
+        return self.read(batch).size
+
+    def _given_size(self, batch: Any, origin: Origin) -> int | None:
         given, dim = self.settings.batch_size, self.settings.batch_dim
-        if given is None:
-            return batch_size_of(batch, dim)
-        if callable(given):
-            return int(self.guard.call_user(given, batch))
+        if given is None or callable(given):
+            return given and int(self.guard.call_user(given, batch))
+        if self._counts_itself and self._form is not Form.STACKED:
+            return None
         # The last batch of an epoch may be short, so the number serves to find the tensor that tells the size.
         sizes = [tensor.shape[dim] if tensor.ndim > dim else 0 for tensor in tensors_in(batch)]
         if self._telling is None and given in sizes:
             self._telling = sizes.index(given)
-        return given if self._telling is None or self._telling >= len(sizes) else sizes[self._telling]
+        if self._telling is None or self._telling >= len(sizes):
+            return min(given, origin.count or given)
+        return sizes[self._telling]
 
-    def inputs(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
-        """A description of the largest tensor, if it holds measurements and not tokens."""
-        largest = max((field.tensor for field in batch.fields), key=Tensor.numel, default=None)
-        if largest is None or largest.layout is not torch.strided or largest.is_nested or not largest.numel():
-            return None
-        if not (largest.is_floating_point() or largest.dtype == torch.uint8):
-            return None
-        level, roughness = describe(largest.movedim(self.settings.batch_dim, 0))
-        return level.nan_to_num_(torch.inf, torch.inf), roughness
+    def _comment(self, batch: Batch, origin: Origin) -> None:
+        if batch.is_stacked and sequences.looks_packed(batch.data, HostValues(batch.data, origin.host)):
+            self._say("pergrad: a row holds several documents, and counts as one example. packed=True measures each.")
+        elif batch.size == 1 and is_graph(batch.data):
+            self._say(f"pergrad: {graphs.ONE_EXAMPLE}")
+        elif batch.size > 1 and not batch.fields and not batch.is_stacked:
+            self._say("pergrad: the batch has no tensors, so the model's input is taken to have its items in order.")
 
-    def ids(self, batch: Any, size: int, known: Ids) -> Ids:
-        """The ids that `sample_id` names, or without that setting those that are `known`."""
-        if (source := self.settings.sample_id) is None:
-            return known if known is not None and len(known) == size else None
-        with self.guard("read sample_id"):
-            return _as_ids(self.guard.call_user(source, batch) if callable(source) else _field(batch, source), size)
-        return None
+    def ids(self, batch: Batch, origin: Origin | None) -> Ids:
+        """The ids that `sample_id` names, or without that setting those of the `origin`."""
+        if batch.data is None:
+            return None
+        if (source := self.settings.sample_id) is not None:
+            with self.guard("read sample_id"):
+                data = batch.data
+                return _named_ids(
+                    self.guard.call_user(source, data) if callable(source) else _field(data, source), batch
+                )
+            return None
+        try:
+            ids = (origin or _NO_LOADER).ids_of(batch)
+        except UnknownIds as why:
+            if not self._has_explained:
+                self._has_explained = True
+                self._say(f"pergrad: a batch's samples are unknown, because {why}. Put ids in it, for sample_id=.")
+            return None
+        return torch.from_numpy(np.array(ids)) if set(map(type, ids)) == {int} else list(map(str, ids))
+
+
+def _named_ids(values: Any, batch: Batch) -> Ids:
+    """Packed rows may have an id each."""
+    if batch.rows is None or values is None or np.shape(values) != (rows := int(batch.rows[-1]) + 1,):
+        return _as_ids(values, batch.size)
+    ids: Any = _as_ids(values, rows)
+    return list(map(str, for_documents(ids.tolist() if isinstance(ids, Tensor) else ids, batch)))
 
 
 def _field(batch: Any, key: str | int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from lightning_pergrad.batch.description import Examples
 from lightning_pergrad.execute.options import Reduction, check_count
 from lightning_pergrad.monitor import models
 from lightning_pergrad.monitor.guard import WRITE, Guard
@@ -58,6 +59,8 @@ class Monitor:
         reduction: Reduction = "mean",
         batch_dim: int = 0,
         batch_size: BatchSize = None,
+        packed: bool = False,
+        examples: Examples = None,
         include: Patterns = None,
         exclude: Patterns = None,
         sample_id: SampleIdSource = None,

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_pergrad import torch_compat
-from lightning_pergrad.batch.description import Batch, describe
+from lightning_pergrad.batch.description import Batch
+from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.batch.structure import map_batch
 from lightning_pergrad.execute.history import ModelHistory
 from lightning_pergrad.execute.model import MeasuredModel
@@ -20,13 +21,13 @@ from lightning_pergrad.execute.session import Session
 from lightning_pergrad.factors.devices import on_device
 from lightning_pergrad.monitor import models, reductions, scatter
 from lightning_pergrad.monitor.assembly import Commit, Key, local_coverage
-from lightning_pergrad.monitor.batches import BatchReader, Ids
+from lightning_pergrad.monitor.batches import BatchReader
 from lightning_pergrad.monitor.guard import MEASURE, Guard
 from lightning_pergrad.monitor.measurement import on_host
 from lightning_pergrad.monitor.microbatch import BatchContents, MicroBatch
 from lightning_pergrad.monitor.parameters import ParameterIndex
 from lightning_pergrad.monitor.progress import Progress, Stage
-from lightning_pergrad.monitor.rank_step import RankStep
+from lightning_pergrad.monitor.rank_step import NamedValues, RankStep
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.reports import Reports
 from lightning_pergrad.monitor.saving import save_batches
@@ -65,7 +66,8 @@ class Run:
             guard.warn(f"the pattern {pattern!r} matches no parameter.")
         self.reports, self._progress = Reports(settings, state, outputs, ranks, guard), Progress()
         self._measured, self._history = MeasuredModel(self.model, self._index.tensors), ModelHistory()
-        self._reader, self._window = BatchReader(settings, guard), AccumulationWindow(continuous)
+        self._reader = BatchReader(settings, guard, self.reports.console.say)
+        self._window, self._is_empty = AccumulationWindow(continuous), False
         self.skipper = Skipper(self.model, self.reports, guard)
         #: Whether steps have several micro-batches or ranks of coupled examples, whose own norms the noise scale needs.
         self._compares_batches = False
@@ -90,7 +92,7 @@ class Run:
         self.ranks.part("an error on one of them")
         self._fail()
 
-    def begin(self, batch: Any, ids: Ids = None, optimizers: Sequence[Optimizer] | None = None) -> None:
+    def begin(self, batch: Any, origin: Origin | None = None, optimizers: Sequence[Optimizer] | None = None) -> None:
         """Start measuring a batch, for the parameters of `optimizers` or for all."""
         self.end()
         self._progress.reach(Stage.BATCH)
@@ -100,29 +102,30 @@ class Run:
                 self._measured.close()
                 self._index = ParameterIndex(self.model, self.settings)
                 self._measured = MeasuredModel(self.model, self._index.tensors)
-            if not (size := self._reader.size(batch)):
-                return
-            described, tensors = describe(batch, size, self.settings.batch_dim), self._index.trained_by(optimizers)
+            described, tensors = self._reader.read(batch, origin), self._index.trained_by(optimizers)
+            # An empty batch's pass still writes to `.grad`. It is followed as one example, which `end` takes out.
+            self._is_empty, size = not described.size, described.size or 1
+            described = Batch(1, ()) if self._is_empty else described
             options = Options(
                 fallback=self.settings.fallback,
                 several_backwards=self._several_backwards,
                 totals=has_grad_hooks(tensors) or (self._compares_batches and scatter.takes_totals(self._commits)),
                 sums=self.ranks.together and not self._commits,
                 losses=True,
-                features=ids is not None or self.settings.sample_id is not None,
+                features=origin is not None or self.settings.sample_id is not None,
             )
             session = Session(self._measured, self._history, size, options, tensors, self._window)
             with torch_compat.measuring():
                 for earlier in self._window.pending[-1:]:
                     earlier.shrink()
-                kept = map_batch(lambda value: value, batch)  # The step may put other tensors in its lists and dicts.
-                micro = MicroBatch(session, kept, described.dim, self._note(kept, described, ids))
+                kept = described.data if described.is_stacked else None
+                micro = MicroBatch(session, kept, described.dim, self._note(described, origin))
             self._window.add(micro, tensors)
             self._current = session, micro
             session.open(described, own)
 
-    def _note(self, batch: Any, described: Batch, known: Ids) -> BatchContents:
-        ids, requested, copy = self._reader.ids(batch, described.size, known), None, None
+    def _note(self, described: Batch, origin: Origin | None) -> BatchContents:
+        batch, ids, requested, copy = described.data, self._reader.ids(described, origin), None, None
         if (wanted := self.reports.wanted) and ids is not None and not (isinstance(ids, Tensor) and not ids.is_cpu):
             keys = ids.numpy().tolist() if isinstance(ids, Tensor) else ids
             if positions := [position for position, key in enumerate(keys) if key in wanted]:
@@ -130,7 +133,7 @@ class Run:
                 requested = Excerpt.of(batch, on_device(np.array(positions), device), described.size, described.dim)
         if self._saves_batches:
             copy = map_batch(lambda value: value.clone() if isinstance(value, Tensor) else value, batch)
-        return BatchContents(ids, summarise(described, ids is not None), requested, copy)
+        return BatchContents(ids, summarise(described.flattened(), ids is not None), requested, copy)
 
     @property
     def _saves_batches(self) -> bool:
@@ -165,6 +168,9 @@ class Run:
             if (result := micro.end()) and not micro.is_watched:
                 self.guard.warn("a backward pass ran without monitor.watch(loss), and was not measured.")
             self._progress.reach(Stage.BACKWARD if result or session.passes else Stage.BATCH)
+            if result and self._is_empty:
+                self._window.add_stray(NamedValues(result.names, result.sq_norms[:, 0]))
+                micro.forget(self._index.tensors)
             self._window.prune()
             self._several_backwards |= session.saw_second_pass
         for error in session.take_errors()[:1]:
@@ -193,6 +199,8 @@ class Run:
 
     def collect(self, optimizer: Optimizer | None, index: int | None) -> None:
         """`optimizer` steps on the gradients as they are. Without an `index`, they are only forgotten."""
+        if self._is_empty:
+            self.end()
         with self.guard(MEASURE, self._fail), torch_compat.measuring():
             step = self._window.take(self._index.trained_by(None if optimizer is None else [optimizer]))
             if index is not None:

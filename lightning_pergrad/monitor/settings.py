@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from lightning_pergrad.batch.description import BatchFormat, Examples
 from lightning_pergrad.execute.options import Reduction, check_count, check_reduction
 from lightning_pergrad.tracking.outliers import Outlier
 
@@ -36,6 +37,8 @@ class Settings:
     skip: Skip
     fallback: bool
     strict: bool
+    packed: bool
+    examples: Examples
     name: str | None
 
     @classmethod
@@ -69,6 +72,11 @@ class Settings:
         for name in ("fallback", "strict"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
+        _ = self.format
+
+    @property
+    def format(self) -> BatchFormat:
+        return BatchFormat(self.batch_dim, self.packed, self.examples, identifies=self.sample_id is None)
 
     @property
     def name_among_others(self) -> str | None:

@@ -146,6 +146,11 @@ class BoundCall:
         """The first of these arguments that the operator has."""
         return next((self._named[name] for name in names if name in self._named), None)
 
+    def output(self, index: int) -> Tensor:
+        if self._results is None:
+            raise NeedsValues
+        return self._results[index].detach()  # type: ignore[no-any-return]
+
     def result(self, index: int) -> Ids:
         """The values of one output, on the host."""
         return host_values(self._results[index] if self._results else None)

@@ -10,12 +10,18 @@ from lightning_pergrad.ownership.calls import Argument, BoundCall, Call, is_view
 from lightning_pergrad.ownership.layout import Geometry, review
 from lightning_pergrad.ownership.owners import NOBODY, SEVERAL, Owners, agreed, uniform
 
+_CLASS_LOSSES = ("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss")
+_POINTWISE_LOSSES = "mse_loss huber_loss smooth_l1_loss soft_margin_loss binary_cross_entropy"
+_FUSED_LOSSES = frozenset({*_CLASS_LOSSES, *_POINTWISE_LOSSES.split(), "binary_cross_entropy_with_logits"})
+
 
 def demand(call: Call, position: int, outputs: tuple[Owners | None, ...]) -> Owners:
     """Which example reads each element of one operand, given the owners of those outputs that matter."""
     bound = BoundCall(call)
     arg = next(arg for arg in (*bound.inputs, *bound.written) if arg.operand.position == position)
     everybody = uniform(SEVERAL, arg.ndim)
+    if bound.name in _FUSED_LOSSES and not bound.ndim:
+        return _by_targets(bound, arg) or everybody
     known = [(index, owners) for index, owners in enumerate(outputs) if owners is not None]
     if any(index >= len(bound.shapes) or len(bound.shapes[index] or ()) != o.ids.ndim for index, o in known):
         return everybody
@@ -37,6 +43,16 @@ def demand(call: Call, position: int, outputs: tuple[Owners | None, ...]) -> Own
     else:
         return everybody
     return functools.reduce(agreed, parts) if parts else everybody
+
+
+def _by_targets(loss: BoundCall, arg: Argument) -> Owners | None:
+    """Inside a loss that sums its terms, a prediction is read by the example whose target it meets."""
+    target = loss["target"]
+    if arg is not loss["self"] or not target.owners.complete or not target.ndim:
+        return None
+    if loss.name in _CLASS_LOSSES:
+        return Owners(np.expand_dims(target.owners.ids, 1)) if arg.ndim == target.ndim + 1 else None
+    return target.owners if arg.shape == target.shape else None
 
 
 def _logical_views(call: Call, arg: Argument) -> tuple[Geometry, list[Geometry]]:

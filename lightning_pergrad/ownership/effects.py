@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_pergrad.ownership.addends import Note
+from lightning_pergrad.ownership.calls import is_view
 from lightning_pergrad.ownership.counts import Count
 from lightning_pergrad.ownership.made import CallNodes
 from lightning_pergrad.ownership.owners import Owners, forget, forget_with
@@ -190,5 +191,10 @@ def _holds_at_any_size(function: Any, effect: Effect, activity: Activity, inputs
         return False
     if effect.is_view:  # What a batch-free view is read for depends on its arguments.
         return all(each.call is None for each in records)
+    if any(state and state.differentiable and state.owners.free for state in effect.outputs):
+        # Who reads such a result is worked out from the shapes in its records.
+        is_data = any(state.label.foreign for state in inputs)
+        if is_data or any(each.call is not None and is_view(each.call.operator) for each in records):
+            return False
     has_blocks = any(s.owners.ids.shape[d] < s.geometry.shape[d] for s in inputs for d in s.owners.dims)
     return not (activity.routed and has_blocks) and (not activity.viewed or function in _FOLDING)

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import torch
 
+from lightning_pergrad.ownership import masked
 from lightning_pergrad.ownership.axes import VARIABLE_LENGTH, Axes, axis_rule, carry, pointwise
 from lightning_pergrad.ownership.calls import Argument, BoundCall, Call, Label, NeedsValues, label, tags
 from lightning_pergrad.ownership.layout import FREE, POOLED, Geometry, write
@@ -25,7 +26,7 @@ _OVERWRITES = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli
 #: A pooled loss stays a sum over examples through these.
 _ADDITIVE = frozenset({"add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat", "clone", "_to_copy", "copy"})
 _SCALING = frozenset({"mul", "div", "dot"})
-_ACROSS = frozenset({Reason(Cause.MIXED, "attention")})
+_ACROSS = frozenset({masked.ACROSS})
 _UNSEEN = "they were written by a kernel that PyTorch's dispatcher does not see"
 
 
@@ -55,6 +56,7 @@ def infer_bound(call: Call, bound: BoundCall) -> tuple[Label | None, ...]:
     owners, coupled, lost = _propagate(call, bound)
     sources = [arg.operand.label for arg in bound.inputs]
     coupled = coupled.union(*[source.coupled for source in sources])
+    coupled = masked.after_softmax(bound, coupled) if masked.UNMASKED in coupled else coupled
     lost = lost or next((source.lost for source in sources if source.lost), None)
     # Dropout and attention draw random numbers too, but their output is their input's and no generator's batch.
     random = torch.Tag.nondeterministic_seeded in tags(call.operator) and all(
@@ -130,6 +132,8 @@ def _propagate(call: Call, bound: BoundCall) -> tuple[list[Owners], frozenset[Re
         collided = first.shared and not first.pooled and not any(arg.owners.shared for arg in bound.inputs)
         reasons = frozenset([Reason(Cause.COMBINED, name)] if collided else [])
         return [first, *map(Owners, routed[1:]), *pooled[len(routed) :]], reasons, None
+    if (attended := masked.attend(bound)) is not None:
+        return *attended, None
     if name in VARIABLE_LENGTH and attends_across_examples(bound):
         return _along_axes(axis_rule(call.operator)(bound), bound, shapes)[0], _ACROSS, None  # type: ignore[misc]
     if (rule := axis_rule(call.operator)) is None:

@@ -136,7 +136,17 @@ def write(layout: Layout, nbytes: int, geometry: Geometry, owners: Owners) -> La
 
 @memoized
 def place(geometry: Geometry, dim: int, rows: Owners) -> Layout | None:
-    """A layout in which the slices along `dim` have the owners `rows`, if the strides allow one."""
+    """A layout in which the slices along `dim` have the owners `rows`, if the strides allow one.
+
+    `rows` may have several dimensions, which are those from `dim` on.
+    """
+    if not rows.dims:
+        return Layout(uniform(rows.ids.item(), 1))
+    if rows.ids.ndim > 1:
+        shape = (*[1] * dim, *rows.ids.shape, *[1] * len(geometry.shape))[: len(geometry.shape)]
+        moved, owners = geometry._replace(offset=0), Owners(rows.ids.reshape(shape))
+        layout = write(FREE, moved.end, moved, owners)._replace(origin=geometry.offset * geometry.itemsize)
+        return layout if read(layout, geometry) is owners else None
     count = len(rows.ids)
     period = geometry.strides[dim] * (geometry.shape[dim] // count)
     if not period:

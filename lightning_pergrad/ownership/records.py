@@ -42,5 +42,5 @@ def differentiable_operands(value: Any) -> list[int]:
 @memoized
 def makes(operator: Any, node_name: str) -> bool:
     """Whether a node of this name is the derivative of `operator`."""
-    expected = operator_name(operator).replace("_", "") + "backward"
+    expected = operator_name(operator).removesuffix("_forward").replace("_", "") + "backward"
     return node_name[-1].isdigit() and node_name.lower().rstrip("0123456789") == expected

@@ -140,6 +140,8 @@ def _embedded(call: BoundCall) -> list[Ids] | None:
 
 @route("_embedding_bag _embedding_bag_forward_only")
 def _bagged(call: BoundCall) -> list[Ids]:
+    if call["indices"].owners.free:  # Entries that nobody has claimed are their bag's.
+        return [agree(_full(call["offsets"])[: call.shape[0], None], pool(call["weight"].ids, [0]))]
     indices, offsets = call["indices"], _values(call["offsets"])
     bags = np.searchsorted(offsets, np.arange(indices.shape[0]), side="right") - 1
     used = bags < call.shape[0]

@@ -10,7 +10,7 @@ import numpy as np
 from lightning_pergrad import torch_compat
 from lightning_pergrad.ownership.calls import Call
 from lightning_pergrad.ownership.demand import demand
-from lightning_pergrad.ownership.owners import SEVERAL, Owners, agreed, aligned, memoized, uniform
+from lightning_pergrad.ownership.owners import SEVERAL, Owners, agreed, aligned, memoized, pool, uniform
 from lightning_pergrad.ownership.records import NodeRecord, differentiable_operands
 from lightning_pergrad.plan.graph import Edge, Graph, Topology
 
@@ -46,7 +46,7 @@ def assign_roles(topology: Topology, graph: Graph, records: Sequence[NodeRecord 
         if edge is None:
             return seed
         record, siblings, known = records[edge.reader], topology.inputs[edge.reader], owners[edge.reader]
-        if not traced or record is None or record.call is None or roles[edge.reader] != Role.OWNED:
+        if not traced or record is None or record.call is None or roles[edge.reader] == Role.FREE:
             return None
         return _read_by(record.call, siblings.index(edge), len(siblings), tuple(map(known.get, range(max(known) + 1))))
 
@@ -72,6 +72,7 @@ def assign_roles(topology: Topology, graph: Graph, records: Sequence[NodeRecord 
                 demands.append(wanted)
             own[output] = functools.reduce(agreed, demands)
             own[output] = own[output] if value is None else _completed(value.owners, own[output])
+            own[output] = _with_unread(own[output]) if value is not None and value.foreign else own[output]
         if settled:
             continue
         if free:
@@ -88,6 +89,13 @@ def _read_by(call: Call, edge: int, edges: int, outputs: tuple[Owners | None, ..
     """Who reads the input at one of a node's `edges`, if these can be matched to the operands of its call."""
     operands = differentiable_operands((call.args, call.kwargs))
     return demand(call, operands[edge], outputs) if len(operands) == edges else None
+
+
+@memoized
+def _with_unread(owners: Owners) -> Owners:
+    """Elements that nobody reads, as all tokens but a classifier's first, go with the rest of their example's slice."""
+    slices = (Owners(pool(owners.ids, set(owners.dims) - {dim})) for dim in owners.dims if not owners.complete)
+    return next((each for each in slices if each.complete and each.dims), owners)
 
 
 @memoized

@@ -52,6 +52,7 @@ LOADERS = {
         sampler=WeightedRandomSampler(torch.arange(24.0) ** 4, 24), collate_fn=stacked
     ),
     "batch sampler without a length": lambda: DataLoader(dataset(), batch_sampler=Buckets()),
+    "out of order": lambda: loader(shuffle=True, num_workers=1, in_order=False),
     "collate_fn in workers": lambda: loader(shuffle=True, collate_fn=stacked, num_workers=1),
 }
 
@@ -178,11 +179,12 @@ class Backwards(DataLoader):
 
 @pytest.mark.parametrize(
     "build",
-    [lambda: DataLoader(Stream(), 8), lambda: Backwards(dataset(), 8), lambda: loader(num_workers=1, in_order=False)],
-    ids=["iterable", "subclass", "out of order"],
+    [lambda: Backwards(dataset(), 8), lambda: DataLoader(list(loader()), None)],
+    ids=["its own way of iterating", "batch_size=None"],
 )
-def test_a_loader_that_cannot_be_followed_has_no_ids_unless_sample_id_names_them(build):
+def test_a_loader_that_cannot_be_followed_says_why_and_has_ids_if_sample_id_names_them(build, request, capsys):
     assert [step.sample_ids for step in fit(Task(), build()).values()] == [None] * 3
+    assert capsys.readouterr().out.count(request.node.callspec.id) == 1
     task = Task()
     assert_identified(task, fit(task, build(), PerGradCallback(sample_id=2, strict=True)))
 

@@ -1,0 +1,105 @@
+"""What is known of a batch from the way it came: its samples, its form, and its values on the host."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from lightning_pergrad.batch.description import LISTED, Batch, Form
+from lightning_pergrad.batch.structure import Path, nodes_in
+from lightning_pergrad.ownership.owners import Ids
+
+
+class UnknownIds(Exception):
+    """Its text is a clause that says why."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    #: The items that the batch was made from, if it is known to have them in this order. Otherwise `why` not.
+    ids: Sequence[int | str] | None = None
+    why: str = "their loader is not known"
+    #: The number of those items, and the form and dimension in which they were found.
+    count: int | None = None
+    form: Form | None = None
+    dim: int = 0
+    #: Whether each item is a row of packed documents.
+    by_row: bool = False
+    #: The batch as it was before it went to the device.
+    host: Any = None
+    #: With several loaders, where the batch has each one's, and whether they are known to differ in size.
+    parts: tuple[tuple[Path, "Origin"], ...] = ()
+    unequal: bool = False
+    #: Whether the parts are of different loaders, so that their ids need their names.
+    named: bool = True
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the batch can be read from its shapes alone."""
+        return self.form is Form.STACKED and not self.by_row
+
+    def changed(self, why: str) -> "Origin":
+        """What still holds once other code has had the batch."""
+        parts = tuple((path, origin.changed(why)) for path, origin in self.parts)
+        form = self.form if self.form in LISTED else None
+        return Origin(why=why, count=self.count, form=form, parts=parts, unequal=self.unequal)
+
+    def ids_of(self, batch: Batch) -> Sequence[int | str]:
+        """An id for each example."""
+        if self.ids is None and batch.parts:
+            origins = {name_of(path): origin for path, origin in self.parts}
+            found = {name: origins[name].ids_of(part) for name, part in batch.parts}
+            if not self.named:
+                return [each for ids in found.values() for each in ids]
+            columns = [[f"{name}:{each}" for each in ids] for name, ids in found.items()]
+            if len(columns[0]) == batch.size:
+                return ["+".join(row) for row in zip(*columns, strict=True)]
+            return [each for column in columns for each in column]
+        if self.ids is None:
+            raise UnknownIds(self.why)
+        if self.dim != batch.dim and batch.is_stacked and batch.fields:
+            raise UnknownIds(f"the loader has them along dimension {self.dim}, and batch_dim is {batch.dim}")
+        return for_documents(self.ids, batch) if self.by_row else _counted(self.ids, batch.size)
+
+
+def name_of(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def for_documents(ids: Sequence[int | str], batch: Batch) -> Sequence[int | str]:
+    """From an id for each row, one such as "12/0" for each of its documents."""
+    if (rows := batch.rows) is None:
+        return _counted(ids, batch.size)
+    ids, places = _counted(ids, rows[-1] + 1), np.arange(len(rows)) - np.searchsorted(rows, rows)
+    return [f"{ids[row]}/{place}" for row, place in zip(rows.tolist(), places.tolist(), strict=True)]
+
+
+def _counted(ids: Sequence[int | str], count: int) -> Sequence[int | str]:
+    if len(ids) != count:
+        raise UnknownIds(f"the loader drew {len(ids)} samples for a batch of {count}")
+    return ids
+
+
+class HostValues:
+    """Reads the tensors that say who owns rows. It waits for the device only if the `host`'s batch lacks them."""
+
+    def __init__(self, batch: Any, host: Any) -> None:
+        self._batch, self._host = batch, host
+
+    @functools.cached_property
+    def _twins(self) -> dict[int, Tensor]:
+        before = _by_path(self._host)
+        pairs = ((tensor, before.get(path)) for path, tensor in _by_path(self._batch).items())
+        return {id(tensor): twin for tensor, twin in pairs if twin is not None and twin.shape == tensor.shape}
+
+    def __call__(self, tensor: Tensor) -> Ids:
+        return np.asarray((tensor if tensor.is_cpu else self._twins.get(id(tensor), tensor)).numpy(force=True))
+
+
+def _by_path(batch: Any) -> dict[Path, Tensor]:
+    nodes = ((path, n.sorted_indices if isinstance(n, PackedSequence) else n) for path, n in nodes_in(batch))
+    return {path: node for path, node in nodes if isinstance(node, Tensor)}
