@@ -65,6 +65,10 @@ class Cause(enum.Enum):
         "TorchScript or an extension ran that earlier steps did not, and was not followed. It is from the next step "
         "on, so nothing needs doing"
     )
+    NOT_EXPORTED = (
+        "a compiled graph had reduced its gradients before another use, a hook or a check needed them. That is "
+        "allowed for from the next step on, so nothing needs doing"
+    )
     FAILED = "measuring failed in {}. Please report this, with the traceback that strict=True gives"
 
     # How examples influence each other.
@@ -77,6 +81,15 @@ class Cause(enum.Enum):
 
     # Why the examples have no losses.
     LOSS_UNREAD = "the loss cannot be split among the examples, as {}. Give each one's with record_losses"
+
+    # Why a compiled graph runs eagerly when it is measured.
+    VALUES = "it moves rows between examples by the values of an index"
+    RAGGED = "the owners of its inputs' rows change from batch to batch"
+    WEIGHT_OUTPUT = "one of its outputs is computed from weights alone"
+    NOT_FAKE = "it cannot be followed at compile time ({})"
+    SLOW = "it applies {} to a parameter, for which there is no rule"
+    TOO_MANY = "it would have to be compiled again for too many kinds of batch"
+    NO_TENSORS = "the batch has no tensor to follow"
 
     # Why a step has no variance.
     INCOMPLETE = "a part of the step could not be measured, so its examples are missing"
@@ -118,8 +131,8 @@ class Reason(NamedTuple):
 class Unmeasurable(Exception):
     """A use that can be neither computed by a rule nor safely run again."""
 
-    def __init__(self, cause: Cause, detail: str = "") -> None:
-        self.reason = Reason(cause, detail)
+    def __init__(self, cause: Cause, detail: str = "", where: str = "") -> None:
+        self.reason = Reason(cause, detail, where)
         super().__init__(str(self.reason))
 
 

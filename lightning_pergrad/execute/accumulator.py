@@ -13,6 +13,7 @@ from lightning_pergrad.factors import Dense, Factor, Scattered, combine, devices
 from lightning_pergrad.factors.base import Held, join
 from lightning_pergrad.reasons import Cause, Reason, Unmeasurable, first_line
 from lightning_pergrad.stats.moments import elementwise_moments
+from lightning_pergrad.torch_compat import hint
 
 #: Without notice of a second backward pass, factors are kept for one only up to this size.
 _SPARE_BYTES = 8 << 20
@@ -61,6 +62,10 @@ class NormAccumulator:
         if self.options.details or self.options.several_backwards:
             return None
         return self.checker.names.union(self._cancelling, self._to_keep, self.measured, self.uncovered)
+
+    def is_fresh(self, name: str) -> bool:
+        """Whether the parameter's norms in this pass are all that must be known of it."""
+        return not any(name in each for each in (self.checker.names, self._cancelling, self.measured, self.uncovered))
 
     def mark_slow(self, names: Iterable[str], operation: str) -> None:
         for name in names:
@@ -181,7 +186,7 @@ class NormAccumulator:
         return held.value(name)
 
     def _fits(self, factor: Factor) -> bool:
-        return 4 * factor.size * factor.numel <= self.options.max_bytes
+        return 4 * hint(factor.size * factor.numel) <= self.options.max_bytes
 
     def lasting(self, factor: Factor) -> Factor:
         """`factor` in a form that needs no autograd node."""
@@ -190,7 +195,7 @@ class NormAccumulator:
     def formed(self, factor: Factor) -> Factor:
         """`factor` as the gradients themselves, if they fit."""
         if not self._fits(factor):
-            raise Unmeasurable(Cause.TOO_LARGE, in_bytes(4 * factor.size * factor.numel))
+            raise Unmeasurable(Cause.TOO_LARGE, in_bytes(4 * hint(factor.size * factor.numel)))
         return _formed(factor)
 
     def read_grads_later(self, leaves: Mapping[str, Tensor]) -> None:

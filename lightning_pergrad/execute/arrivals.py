@@ -42,7 +42,7 @@ def hooked_leaves(plan: Plan, nodes: Sequence[Any], in_batch: bool) -> Iterator[
 
     Only a leaf's own node outlasts a batch, so the others need a look only if hooks were added `in_batch`.
     """
-    for site in plan.uses if in_batch else ():
+    for site in (*plan.uses, *plan.graphs) if in_batch else ():
         if _has_foreign_hooks(nodes[site.place].register_hook):
             yield from (leaf for route in site.routes for leaf in route.leaves)
     for place, leaves in plan.chains.items() if in_batch else ():

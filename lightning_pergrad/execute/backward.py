@@ -1,6 +1,7 @@
 """One backward pass: hooks on the nodes that a plan names, and the flow of factors from there to the leaves."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from lightning_pergrad.execute.accumulator import NormAccumulator
 from lightning_pergrad.execute.features import read_features
 from lightning_pergrad.execute.fusion import Substitute
 from lightning_pergrad.execute.groups import GroupedReducer
-from lightning_pergrad.execute.losses import LossReader
+from lightning_pergrad.execute.handover import GraphCall, Handover
+from lightning_pergrad.execute.losses import NO_LOSSES, LossReader
 from lightning_pergrad.execute.uses import FactorMaker, Outcome
 from lightning_pergrad.factors import Factor, Outer, combine, devices, permute
 from lightning_pergrad.factors.base import Held
@@ -55,6 +57,10 @@ class PassContext:
     #: Whether others have added hooks in this batch, which might write to a gradient in place.
     hooked: bool
     addends: Addends | None = None
+    #: Whether this step checks parameters.
+    checks: bool = False
+    #: The parameters whose factors compiled graphs are to hand over. A pass adds those that it has missed.
+    exported: set[str] = dataclasses.field(default_factory=set)
 
 
 class BackwardPass:
@@ -75,6 +81,8 @@ class BackwardPass:
         #: For an inner pass, the factors of those edges.
         self.exported = Outcome()
         self.features: Tensor | None = None
+        #: The terms that compiled graphs have read.
+        self.graph_losses, self._terms = NO_LOSSES, analysis.terms
         self._nodes = nodes
         self._groups = GroupedReducer(self.maker.size, self.accumulator)
         self._handles: list[Any] = []
@@ -108,6 +116,7 @@ class BackwardPass:
             else:
                 hooks.append((site.place, partial(self._seed, site)))
         nodes, fail = self._nodes, self.accumulator.fail
+        self._handles += [nodes[site.place].register_hook(partial(self._leave_graph, site)) for site in plan.graphs]
         self._handles += [
             nodes[place].register_prehook(partial(contain, fail, hook))
             for place, hook in hooks
@@ -181,7 +190,7 @@ class BackwardPass:
         node = self._nodes[place]
         try:
             with torch_compat.measuring(), self.maker.peeking(node) if self.context.packs else _AS_IS:
-                if (grad := grads[0]) is not None:
+                if (grad := grads[0]) is not None and self.features is None:
                     self.features = read_features(node, self.roles.owners[place][0], grad, self.maker.size)
         except Exception as error:
             self.accumulator.blame(error, "the sketches")
@@ -297,6 +306,34 @@ class BackwardPass:
             reason = self.accumulator.blame(error, "the reduction of its factors")
             self.accumulator.decline(self.names(self.plan.chains[site.place] if leaf is None else [leaf]), reason)
         return _NOTHING
+
+    def reduced_inside(self) -> set[str]:
+        """The parameters of which a compiled graph gives only the norms."""
+        found: set[str] = set()
+        for site in self.plan.graphs:
+            exported = self._nodes[site.place].metadata[GraphCall].exported_edges()
+            found.update(self.names(leaf for r in site.routes if r.input not in exported for leaf in r.leaves))
+        return found
+
+    def _leave_graph(self, site: Site, grads: Grads, _: Grads) -> Grads:
+        """A compiled graph has run, and has measured its own uses. Its results go no further."""
+        passed = list(grads)
+        contain(self.accumulator.fail, self._take_results, site, passed)
+        return tuple(passed)
+
+    def _take_results(self, site: Site, grads: list[Tensor | None]) -> None:
+        context, call = self.context, self._nodes[site.place].metadata[GraphCall]
+        handover = Handover(call, grads)
+        with torch_compat.measuring():
+            routes = handover.record_norms(site, self.plan, self.accumulator, context.checks)
+            outcome = Outcome({r.input: found for r in routes if (found := handover.factor(r.input)) is not None})
+            missed = (route for route in routes if isinstance(outcome.results.get(route.input), Reason))
+            context.exported.update(self.names(leaf for route in missed for leaf in route.leaves))
+            self._flow(dataclasses.replace(site, routes=routes, name="a compiled graph"), outcome)
+            if self.accumulator.options.losses and site.place in self._terms.graphs:
+                self.graph_losses = self.graph_losses.merged(handover.unpack(call.outline.losses))
+            if self.accumulator.options.features and self.features is None:
+                self.features = handover.unpack(call.outline.features)
 
     def _enter_checkpoint(self, site: Site, _: Grads) -> None:
         """A reentrant checkpoint builds its graph now. Follow that forward pass, and measure it on its own."""

@@ -32,6 +32,9 @@ class Finding(enum.Enum):
     CANCELS = enum.auto()
 
 
+_CANCELLING = (Finding.CANCELS, Reason(Cause.NOT_EXPORTED))
+
+
 @dataclass(frozen=True, eq=False)
 class Findings:
     """`flags[k]` says whether `claims[k]` holds of its parameter."""
@@ -95,6 +98,10 @@ class Checker:
     def doubt(self, names: Iterable[str], reason: Reason, flag: Tensor) -> None:
         """These parameters must be left out if `flag`, which is on the device, is true."""
         self._claims += [(name, reason, flag) for name in names]
+
+    @property
+    def has_doubts(self) -> bool:
+        return bool(self._claims)
 
     def expect(self, name: str, factor: Factor, uses: Sequence[Factor]) -> None:
         """The parameter's next gradient must be the sum of `factor`. A sparse one is summed once that is known."""
@@ -167,6 +174,10 @@ class CheckSchedule:
         signatures = plan.signatures if self.rechecks else plan.signatures - self._passed
         return (leaf for leaf, _ in signatures if isinstance(leaf, str))
 
+    def waive(self, plan: Plan, names: Collection[str]) -> None:
+        """These parameters cannot be checked in this plan, as only their norms come out of a compiled graph."""
+        self._passed.update(signature for signature in plan.signatures if signature[0] in names)
+
     def submit(self, findings: Sequence[Findings], signatures: frozenset[Signature]) -> None:
         self._unread += [(each, signatures) for each in findings]
 
@@ -176,7 +187,7 @@ class CheckSchedule:
         while self._unread and ready.pop(0):
             findings, signatures = self._unread.pop(0)
             conclusive = {name for name, claim in findings.found if claim is Finding.CONCLUSIVE}
-            self.cancelling.update(name for name, claim in findings.found if claim is Finding.CANCELS)
+            self.cancelling.update(name for name, claim in findings.found if claim in _CANCELLING)
             self._passed.update(signature for signature in signatures if signature[0] in conclusive)
             if failed := findings.failures():
                 self._passed = {signature for signature in self._passed if signature[0] not in failed}

@@ -39,7 +39,8 @@ class ForwardTrace:
         for tensor, dim, rows in batch.fields:
             self.tracer.anchor(tensor, dim, rows)
         self._stance = contextlib.ExitStack()
-        self._stance.enter_context(eagerly())
+        if not (bare or batch.fields):  # The layers' hooks must see the data enter.
+            self._stance.enter_context(eagerly())
 
     def replay_calls(self, own: Sequence[Tensor], on_backward: OnBackward, watchful: bool, audit: bool) -> None:
         self.guard = CallGuard(self.tracer, own, on_backward, watchful, audit)

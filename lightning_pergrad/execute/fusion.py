@@ -48,9 +48,9 @@ class Substitute(TorchDispatchMode):
 def fuse(use: Use, factor: Factor) -> tuple[Factor, Substitute | None]:
     """Where forming `factor`'s gradients is the cheapest way to their norms, do it now and keep their sum."""
     grads, limits = use.grad_output, devices.costs(factor.device)
-    if not isinstance(factor, Outer | Conv) or grads.nbytes <= limits.groupable or grads.dtype in devices.HALF:
+    if not limits.fuses or not isinstance(factor, Outer | Conv) or grads.dtype in devices.HALF:
         return factor, None
-    if not limits.fuses or not use.owners.complete or not factor.forms_gradients(fused=True):
+    if grads.nbytes <= limits.groupable or not use.owners.complete or not factor.forms_gradients(fused=True):
         return factor, None
     name = use.node.name()
     if name == "ConvolutionBackward0":

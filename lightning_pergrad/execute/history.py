@@ -6,13 +6,14 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_pergrad.execute.checks import CheckSchedule
 from lightning_pergrad.execute.forward import ForwardTrace
+from lightning_pergrad.execute.graphs import GraphHistory
 
 
 class ModelHistory:
     """What earlier batches have shown about one model. It holds none of the model's tensors."""
 
     def __init__(self) -> None:
-        self.checks = CheckSchedule()
+        self.checks, self.graphs = CheckSchedule(), GraphHistory()
         #: The parameters whose nodes had other people's hooks when that was last looked into.
         self.hooked: frozenset[str] = frozenset()
         self._next_hook = -1

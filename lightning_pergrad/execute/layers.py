@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeGuard
 
+import torch
 from torch import Tensor, nn
 
 from lightning_pergrad.execute.flat import FlatShard, is_unit
@@ -51,12 +52,13 @@ class LayerHooks:
             self._handles.pop().remove()
 
     def _enter(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._listener is not None:
+        if not torch.compiler.is_compiling() and self._listener is not None:
             self._depth += 1
             self._listener(name, layer, (args, kwargs) if self._depth == 1 else None)
 
     def _leave(self, *_: Any) -> None:
-        self._depth = max(0, self._depth - 1)
+        if not torch.compiler.is_compiling():
+            self._depth = max(0, self._depth - 1)
 
 
 def _without(table: Mapping[int, Any], ours: set[int], _: int) -> tuple[Any, ...]:

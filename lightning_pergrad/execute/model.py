@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,6 +32,16 @@ class MeasuredModel:
 
     def name_of(self, leaf: Tensor) -> str | None:
         return self._names.get(id(leaf))
+
+    def name_inputs(self, trace: ForwardTrace, on_stand_in: Any, inputs: Sequence[Any]) -> list[str | None]:
+        """The names of the parameters among a compiled graph's inputs. The hooks of its layers are not called."""
+        names = self._names
+        if self._gathered is not None and isinstance(self.model, nn.Module):
+            known = {id(leaf) for _, leaf in self.stand_ins.values()}
+            if any(type(each) is nn.Parameter and id(each) not in known and each.requires_grad for each in inputs):
+                self._find_stand_ins(self._gathered, trace, on_stand_in, "", self.model)
+            names = names | {id(leaf): name for name, leaf in self.stand_ins.values() if leaf.is_leaf}
+        return list(map(names.get, map(id, inputs)))
 
     def leaf_at(self, node: Any) -> Tensor:
         return self.stand_ins[node][1] if node in self.stand_ins else node.variable

@@ -44,6 +44,8 @@ class PassPlanner:
         self._accumulator, self._arrivals, self._expect = accumulator, arrivals, expect
         #: Those of all passes so far.
         self.signatures: frozenset[Signature] = frozenset()
+        #: Whether another term has joined the watched loss, and may use parameters in ways that are not seen here.
+        self.has_late_terms = False
 
     def outer_pass(self, roots: Sequence[Root], shared_noise: bool) -> BackwardPass:
         return self._make(self._walk(roots, {}), None, shared_noise)
@@ -84,6 +86,8 @@ class PassPlanner:
             defers=options.defers,
             hooked=self._history.hooks_in_batch,
             addends=tracer.addends,
+            checks=bool(analysis.plan.graphs and list(self._history.checks.due(analysis.plan))),
+            exported=self._history.graphs.exported,
         )
         backward = BackwardPass(context, graph.nodes, analysis, ports)
         self._prepare(backward, graph.nodes)
@@ -121,11 +125,14 @@ class PassPlanner:
         leaves = dict(zip(arrivals, map(self._model.leaf_at, arrivals.values()), strict=True))
         self.signatures = self.signatures | plan.signatures if self.signatures else plan.signatures
         checker.check(history.checks.due(plan))
+        if guard.hooked_weights if guard else history.hooks_in_batch:
+            checker.check(leaves)
+        if plan.graphs and checker.names:
+            history.checks.waive(plan, unseen := backward.reduced_inside())
+            checker.names -= set() if self.has_late_terms else unseen
         # A hook may change a gradient after the shares are taken, and a custom backward may not be linear.
         checker.check([name for name, leaf in leaves.items() if leaf._backward_hooks])
         checker.check(backward.names(plan.behind_custom_code))
-        if guard.hooked_weights if guard else history.hooks_in_batch:
-            checker.check(leaves)
         if history.may_have_hooks or history.hooks_in_batch or is_inner:
             checker.check(hooked := backward.names(hooked_leaves(plan, nodes, history.hooks_in_batch or is_inner)))
             history.found_hooks([*hooked, *history.hooked] if is_inner else hooked)

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from lightning_pergrad import torch_compat
 from lightning_pergrad.batch.description import Batch
+from lightning_pergrad.compiled.dynamo import install
 from lightning_pergrad.containment import contain
 from lightning_pergrad.execute.accumulator import NormAccumulator
 from lightning_pergrad.execute.arrivals import GradientHooks
 from lightning_pergrad.execute.backward import BackwardPass, Grads
 from lightning_pergrad.execute.forward import ForwardTrace
+from lightning_pergrad.execute.graphs import GraphClient
 from lightning_pergrad.execute.history import ModelHistory
 from lightning_pergrad.execute.losses import NO_LOSSES, ExampleLosses, LossReader, count_parts
 from lightning_pergrad.execute.model import MeasuredModel
@@ -73,17 +75,23 @@ class Session:
         self._joins_at_watch = 0
         self._unwatched = Reason(Cause.UNWATCHED)
 
+    @torch_compat.not_compiled
     def open(self, batch: Batch, own: Sequence[Tensor]) -> None:
         """Start following the forward pass. The `own` tensors are the model's: its parameters and buffers."""
         self.is_open, history, trace = True, self._history, None
         try:
             history.begin_batch()
+            history.graphs.exported |= history.checks.cancelling
             if self.size > 1:  # One example's share is the whole gradient, and needs no tracing.
+                install()
                 trace = self._trace = ForwardTrace(batch, bare=not isinstance(self._model.model, torch.nn.Module))
                 if history.replays and trace.tracer.anchors_foreign is None:
                     trace.replay_calls(own, self._run_backward, history.watches, history.checks.audits)
                 else:
                     trace.tracer.declare(own)
+                trace.tracer.client = GraphClient(
+                    history.graphs, self._accumulator.options, self._model.model, self._name_inputs
+                )
                 expect = None if self._listener is None else self._listener.expect
                 self._planner = PassPlanner(
                     self._model, self._names, trace, history, self._accumulator, self._arrivals, expect
@@ -97,12 +105,16 @@ class Session:
             self.close()
             raise
 
+    @torch_compat.not_compiled
     def close(self) -> None:
         """Remove this batch's hooks and modes. Results stay readable."""
         trace, self.is_open = self._trace, False
         if trace is not None:
+            if trace.tracer.client is not None:
+                trace.tracer.client.close()
             trace.close()
             self._history.learn(trace)
+            self._history.graphs.exported |= self._accumulator.repeated
         self._end_pass()
         self._model.end()
         self._arrivals.close()
@@ -110,10 +122,12 @@ class Session:
         self._accumulator.release()
         self._trace = self._planner = self._listener = None
 
+    @torch_compat.not_compiled
     def pause(self) -> None:
         if self._trace is not None:
             self._trace.stop()
 
+    @torch_compat.not_compiled
     def resume(self) -> None:
         if self._trace is not None:
             self._trace.start()
@@ -128,6 +142,7 @@ class Session:
             if loss.grad_fn is not None and Root(loss.grad_fn, loss.output_nr) not in self._watched:
                 self._hook(loss, own_call=False)
 
+    @torch_compat.not_compiled
     def backward(self, loss: Tensor, gradient: Tensor | None, **options: Any) -> None:
         """Run and measure `loss.backward`. Here `gradient` is part of the loss, and is not undone."""
         watched, self._watched = self._watched, {}
@@ -170,6 +185,13 @@ class Session:
             functools.partial(contain, self._accumulator.fail, self._reach, root, own_call, value)
         )
         self._history.after_own_hooks()
+
+    def _name_inputs(self, inputs: Sequence[Any]) -> list[str | None]:
+        assert self._trace is not None
+        names = self._model.name_inputs(self._trace, self._arrivals.hook, inputs)
+        return (
+            names if len(self._names) == len(self._model.tensors) else [n if n in self._names else None for n in names]
+        )
 
     def _unwatch(self) -> None:
         while self._watched:
@@ -225,7 +247,7 @@ class Session:
 
     def _plan(self, trace: ForwardTrace, planner: PassPlanner, first: Root, own_call: bool) -> BackwardPass:
         if not own_call and trace.joins() > self._joins_at_watch:
-            # Another term has joined the watched loss, and may use parameters in ways that are not seen here.
+            planner.has_late_terms = True
             self._accumulator.checker.check(self._names)
             self._hook_every_parameter()
         self._pass = planner.outer_pass(self._roots(first), Reason(Cause.SHARED_NOISE) in self._coupling.certain)
@@ -245,6 +267,7 @@ class Session:
         finished, was_running, self._pass, self._task = self._pass, self._task is not None, None, None
         if finished is not None:
             self._attempt(finished.close)
+            self._losses = self._losses.merged(finished.graph_losses)
             self._features = finished.features if self._features is None else self._features
         if was_running:
             self._attempt(self._read_losses)

@@ -7,7 +7,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.devices import costs
+from lightning_pergrad.factors.devices import costs, is_for_compiler
+from lightning_pergrad.torch_compat import hint
 
 T = TypeVar("T")
 # A float32 norm on a CPU loses digits over millions of terms, so long vectors are summed in runs.
@@ -34,7 +35,7 @@ def is_short(length: int, tensor: Tensor) -> bool:
 
 def row_norms(rows: Tensor) -> Tensor:
     """Norms along the last dimension."""
-    if not is_short(rows.shape[-1], rows):
+    if is_for_compiler() or not is_short(rows.shape[-1], rows):
         return row_sq_norms(rows).sqrt_()
     norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=wide_dtype(rows))
     return norms
@@ -42,6 +43,8 @@ def row_norms(rows: Tensor) -> Tensor:
 
 def row_sq_norms(rows: Tensor) -> Tensor:
     """Squared norms along the last dimension."""
+    if is_for_compiler():
+        return widen(rows).square().sum(-1)
     if is_short(width := rows.shape[-1], rows):
         return row_norms(rows).square_()
     whole = width - width % _RUN
@@ -63,8 +66,8 @@ def squared_norm(tensor: Tensor) -> Tensor:
 
 def spans(count: int, cost: int, device: torch.device) -> list[slice]:
     """Split `count` items of `cost` elements each into chunks that fit the temporary budget."""
-    length = max(1, costs(device).chunk // max(1, cost))
-    if length >= count:
+    length = max(1, costs(device).chunk // max(1, hint(cost)))
+    if length >= hint(count):
         return [slice(None)]
     return [slice(start, min(start + length, count)) for start in range(0, count, length)]
 
@@ -158,8 +161,8 @@ class Fusable(Factor):
 
     def forms_gradients(self, fused: bool = False) -> bool:
         """Whether that is the cheapest way to their norms. If it is `fused`, only the trip through memory is extra."""
-        implicit, forming = self.costs()
-        return implicit >= (min(forming, self.numel * costs(self.device).trip) if fused else forming)
+        implicit, forming = map(hint, self.costs())
+        return implicit >= (min(forming, hint(self.numel) * costs(self.device).trip) if fused else forming)
 
     def sq_norms(self) -> Tensor:
         if self.known is not None:

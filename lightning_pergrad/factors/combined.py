@@ -14,6 +14,7 @@ from lightning_pergrad.factors.dense import Dense, RankOne, Summed
 from lightning_pergrad.factors.outer import Outer
 from lightning_pergrad.factors.scattered import Scattered
 from lightning_pergrad.factors.views import Partitioned, Placed, Scaled
+from lightning_pergrad.torch_compat import hint
 
 
 class Sum(Factor):
@@ -112,5 +113,5 @@ def _inner(a: Factor, b: Factor) -> Tensor | None:
         return None if cross is None else cross * a.scale
     # With more positions than rows, the table is smaller than the positions' pairs.
     if isinstance(a, Scattered) and isinstance(b, Outer) and b.blocks == (1, a.height, a.width):
-        return a.inner(b) if a.positions < a.height else None
+        return a.inner(b) if hint(a.positions) < a.height else None
     return None

@@ -1,7 +1,10 @@
 """What differs between devices. Methods are chosen by these numbers and by shapes, never by a clock."""
 
+import contextlib
 import functools
 import importlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from lightning_pergrad import torch_compat
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,27 @@ class Costs:
 
 CPU = Costs(chunk=1 << 20, trip=128, groupable=1 << 17, waiting=4 << 20, fuses=True)
 ACCELERATOR = Costs(chunk=1 << 25, trip=1024, groupable=16 << 20, waiting=128 << 20, fuses=False)
+#: A compiler plans the memory, and would unroll a loop over chunks. No temporary is much larger than its factor.
+COMPILED = Costs(chunk=1 << 60, trip=128, groupable=0, waiting=0, fuses=False)
 HALF = (torch.bfloat16, torch.float16)
 _HOST = torch.device("cpu")
 _broken_kernels: set[str] = set()
+_for_compiler = ContextVar("for_compiler", default=False)
+is_for_compiler = _for_compiler.get
 
 
 def costs(device: torch.device) -> Costs:
-    return CPU if device == _HOST else ACCELERATOR
+    return COMPILED if is_for_compiler() else CPU if device == _HOST else ACCELERATOR
+
+
+@contextlib.contextmanager
+def for_compiler() -> Iterator[None]:
+    """What is computed in this block is traced, to be compiled."""
+    token = _for_compiler.set(True)
+    try:
+        yield
+    finally:
+        _for_compiler.reset(token)
 
 
 def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -45,9 +64,10 @@ def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
 @functools.cache
 def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device multiplies half-precision matrices into a single-precision one. Older GPUs do not."""
-    probe = torch.zeros(1, 8, 8, dtype=dtype, device=device)
     try:
-        torch.ops.aten.bmm.dtype(probe, probe, torch.float32)
+        with torch_compat.without_dispatch_modes():  # A fake tensor would answer for any device.
+            probe = torch.zeros(1, 8, 8, dtype=dtype, device=device)
+            torch.ops.aten.bmm.dtype(probe, probe, torch.float32)
     except (AttributeError, RuntimeError):
         return False
     return True

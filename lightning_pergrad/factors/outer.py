@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.factors.base import Fusable, add_up, cut, join, row_norms, row_sq_norms, spans, widen
-from lightning_pergrad.factors.devices import HALF, costs, has_wide_products, with_triton
+from lightning_pergrad.factors.devices import HALF, costs, has_wide_products, is_for_compiler, with_triton
+from lightning_pergrad.torch_compat import hint
 
 #: Terms that nearly cancel, as in a finite difference, need twice the digits in a Gram matrix. Up to this many
 #: positions they come at no cost worth counting.
@@ -33,6 +34,9 @@ class Outer(Fusable):
     Outer(use.by_example(x), use.by_example(use.grad_output))
     ```
     """
+
+    #: For a compiler, once Gram matrices have given the norms: what those would be if no terms cancelled.
+    diagonal: Tensor | None = None
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
         self.left, self.right, self.device = left, right, left.device
@@ -101,7 +105,7 @@ class Outer(Fusable):
         return (self._over_groups(join(pieces)),) + (() if total is None else (total.flatten(),))
 
     def _is_doubled(self) -> bool:
-        few = self.positions <= _FEW and not self.forms_gradients()
+        few = hint(self.positions) <= _FEW and not self.forms_gradients()
         return few and self.left.dtype == torch.float32 and self.device.type != "mps"
 
     def implicit_sq_norms(self) -> Tensor:
@@ -109,11 +113,17 @@ class Outer(Fusable):
         if self.positions == 1:
             return self._over_groups((row_norms(self.left) * row_norms(self.right)).square_().view(-1))
         count, doubled = self.positions, self._is_doubled()
-        rows = _BLOCK if self.left.is_cpu else max(_BLOCK, costs(self.device).chunk // count)
+        rows = _BLOCK if self.left.is_cpu else max(_BLOCK, costs(self.device).chunk // hint(count))
         pieces = []
-        for examples in spans(self.size, self.groups * count * min(rows, count), self.device):
+        for examples in spans(self.size, self.groups * count * min(rows, hint(count)), self.device):
             left, right = (side.double() if doubled else side for side in self.sides(examples))
-            pieces.append(add_up(_gram_band(left, right, start, rows) for start in range(0, count, rows)))
+            if is_for_compiler() or rows >= count:
+                terms = widen(product(left, left.mT)).mul_(product(right, right.mT))
+                pieces.append(terms.sum((1, 2)))
+                if is_for_compiler() and not doubled:
+                    self.diagonal = self._over_groups(terms.diagonal(0, 1, 2).sum(1))
+            else:
+                pieces.append(add_up(_gram_band(left, right, start, rows) for start in range(0, count, rows)))
         # Rounding can take a sum of signed terms just below zero.
         norms = self._over_groups(join(pieces)).clamp_(min=0)
         return norms.float() if doubled else norms
@@ -139,8 +149,6 @@ class Outer(Fusable):
 
 def _gram_band(left: Tensor, right: Tensor, start: int, rows: int) -> Tensor:
     """The part of `⟨LLᵀ, RRᵀ⟩` from some rows, as far as the diagonal, and from their mirror image."""
-    if rows >= left.shape[1]:
-        return widen(product(left, left.mT)).mul_(product(right, right.mT)).sum((1, 2))
     lefts, rights = (product(side[:, start : start + rows], side[:, : start + rows].mT) for side in (left, right))
     terms = widen(lefts).mul_(rights).sum(1)
     return terms.sum(1) + terms[:, :start].sum(1) if start else terms.sum(1)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_pergrad.factors.base import Factor, add_up, cut, join, row_sq_norms, spans, widen
 from lightning_pergrad.factors.outer import Outer, product
+from lightning_pergrad.torch_compat import hint
 
 
 class Scattered(Factor):
@@ -29,7 +30,7 @@ class Scattered(Factor):
         return self.rows, self.values
 
     def sq_norms(self) -> Tensor:
-        if self.height <= self.positions:
+        if self.height <= hint(self.positions):
             return super().sq_norms()
         # Repeats of a row add up before squaring. Its rank among the sorted rows is a slot that they share.
         rows = self.rows.contiguous()

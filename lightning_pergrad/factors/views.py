@@ -58,12 +58,12 @@ class Scaled(_View):
 
 
 class Placed(_View):
-    """`source` as the slice `indices` along `dim` of a larger gradient of `shape`, which is zero elsewhere."""
+    """`source` as the slice `window` along `dim` of a larger gradient of `shape`, which is zero elsewhere."""
 
-    def __init__(self, source: Factor, shape: Sequence[int], dim: int, indices: range) -> None:
+    def __init__(self, source: Factor, shape: Sequence[int], dim: int, window: slice) -> None:
         super().__init__(source, math.prod(shape))
         self.frame = (math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
-        self.window = slice(indices.start, indices.stop, indices.step)
+        self.window = window
 
     def avoids(self, other: "Placed") -> bool:
         """Whether the two slices are known to share no element."""

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_pergrad import torch_compat
 from lightning_pergrad.batch.description import Examples
 from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.integration import trainers
@@ -156,9 +157,11 @@ class PerGradCallback(_EitherCallback):
         elif trainer.optimizers and next(pl_module.parameters(), None) is not None:
             outputs, ranks = trainers.outputs(trainer, self._guard, self._name), Ranks(alone=trainer.world_size == 1)
             model, automatic = trainer.strategy.model or pl_module, pl_module.automatic_optimization
-            run = Run(model, self._settings, self._state, outputs, ranks, self._guard, continuous=automatic)
+            logging = trainer.log_every_n_steps  # type: ignore[attr-defined]
+            run = Run(model, self._settings, self._state, outputs, ranks, self._guard, automatic, logging)
             self._driver = Driver(trainer, run, self._ids)
 
+    @torch_compat.not_compiled
     def _drive(self, method: Callable[..., None], *arguments: Any) -> None:
         if self._driver is not None:
             with self._driver.run.together():

@@ -14,7 +14,6 @@ from lightning_pergrad import torch_compat
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.identity import SampleIdTracker, base_indices
 from lightning_pergrad.integration.pulls import Pulls, takes_iterator
-from lightning_pergrad.monitor import models
 from lightning_pergrad.monitor.guard import WRITE
 from lightning_pergrad.monitor.run import Run
 from lightning_pergrad.reporting.interval import TAGS, Interval
@@ -27,7 +26,6 @@ class Driver:
     def __init__(self, trainer: Any, run: Run, identity: SampleIdTracker | None) -> None:
         self.trainer, self.run, self._ids = trainer, run, identity
         self.automatic = trainer.lightning_module.automatic_optimization
-        self.every = 0
         self._measuring = self._armed = self._stepped = False
         #: Whether an optimizer stepped in the latest batch, so that the next one begins a step.
         self._fresh = True
@@ -49,12 +47,11 @@ class Driver:
             run.skipper.last_chance = self._before_update
 
     def start(self) -> None:
-        """Training begins, so the model is as compiled as it will be."""
-        run = self.run
-        self.every = models.cadence(
-            run.model, run.settings.cadence, self.trainer.log_every_n_steps, run.reports.console.say
-        )
         self._publish([])
+
+    @property
+    def every(self) -> int:
+        return self.run.cadence.every
 
     def is_due(self) -> bool:
         """Whether to measure the coming batch. Where the module accumulates by hand, its steps are measured whole."""

@@ -82,12 +82,11 @@ class Monitor:
         self._capturing = self._committed = False
         ranks = Ranks(alone=not distributed)
         outputs = self._outputs(log_dir, name, ranks)
-        self._run = Run(model, settings, RunState(), outputs, ranks, Guard(strict), continuous=False)
+        self._run = Run(model, settings, RunState(), outputs, ranks, Guard(strict), False, log_every_n_steps)
         if skip is not None:
             self._run.skipper.last_chance = self._before_optimizer
-        self._every = models.cadence(model, settings.cadence, log_every_n_steps, self._run.reports.console.say)
         if (obstacle := models.obstacle(model, automatic=False)) is not None:
-            self._every = 0
+            self._run.cadence.every = 0
             self._run.guard.decline(obstacle)
 
     def __enter__(self) -> "Monitor":
@@ -178,6 +177,10 @@ class Monitor:
         """Continue from `state_dict`, and forget any steps that came after it."""
         self._run.reports.restore(RunState.restore(state))
         self._step = state.get("step", 0)
+
+    @property
+    def _every(self) -> int:
+        return self._run.cadence.every
 
     def _due(self, every: int) -> bool:
         return every > 0 and (self._step + 1) % every == 0

@@ -1,7 +1,6 @@
 """What has been done to a model: wrapping, sharding and compiling."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,17 +34,6 @@ def is_compiled(model: nn.Module) -> bool:
 
     members = (value for layer in model.modules() for holder in (layer, type(layer)) for value in vars(holder).values())
     return any("_orig_mod" in layer._modules for layer in model.modules()) or any(map(compiled, members))
-
-
-def cadence(model: nn.Module, asked: int | None, logging: int, say: Callable[[str], None]) -> int:
-    """How many steps apart measurements are. A measured step runs eagerly, so a compiled model gets fewer."""
-    if not is_compiled(model):
-        return asked or 1
-    every = asked or max(1, logging)
-    which = f"every {every} steps" if every > 1 else "on every step"
-    advice = "" if asked else " Only logging steps are measured by default; every_n_steps changes that."
-    say(f"pergrad: the model is compiled, and runs eagerly when it is measured, {which}.{advice}")
-    return every
 
 
 def obstacle(model: nn.Module, automatic: bool) -> str | None:

@@ -1,6 +1,7 @@
 """One fit: the core that `PerGradCallback` and `Monitor` both drive."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from lightning_pergrad.factors.devices import on_device
 from lightning_pergrad.monitor import models, reductions, scatter
 from lightning_pergrad.monitor.assembly import Commit, Key, local_coverage
 from lightning_pergrad.monitor.batches import BatchReader
+from lightning_pergrad.monitor.cadence import Cadence
 from lightning_pergrad.monitor.guard import MEASURE, Guard
 from lightning_pergrad.monitor.measurement import on_host
 from lightning_pergrad.monitor.microbatch import BatchContents, MicroBatch
@@ -59,6 +61,7 @@ class Run:
         ranks: Ranks,
         guard: Guard,
         continuous: bool,
+        log_every_n_steps: int,
     ) -> None:
         self.model, self.settings, self.ranks, self.guard = models.unwrapped(model), settings, ranks, guard
         self._index = ParameterIndex(self.model, settings)
@@ -71,6 +74,8 @@ class Run:
         self.skipper = Skipper(self.model, self.reports, guard)
         #: Whether steps have several micro-batches or ranks of coupled examples, whose own norms the noise scale needs.
         self._compares_batches = False
+        self.cadence = Cadence(settings.cadence, log_every_n_steps, ranks, self.reports.console.say)
+        self._is_compiled = functools.cache(lambda: models.is_compiled(model))
         self._replicators = models.replicators(model)
         self._current: tuple[Session, MicroBatch] | None = None
         self._collected: dict[Key, RankStep] = {}
@@ -106,6 +111,8 @@ class Run:
             # An empty batch's pass still writes to `.grad`. It is followed as one example, which `end` takes out.
             self._is_empty, size = not described.size, described.size or 1
             described = Batch(1, ()) if self._is_empty else described
+            if size > 1 and not described.fields and self._is_compiled():
+                self._history.graphs.refusal, self._history.graphs.is_eager = Reason(Cause.NO_TENSORS), True
             options = Options(
                 fallback=self.settings.fallback,
                 several_backwards=self._several_backwards,
@@ -214,6 +221,8 @@ class Run:
         commit = Commit(self._commits, step, self._collected, self._index, why)
         self._commits, self._collected, self._failed = self._commits + 1, {}, False
         self.reports.steps.add(commit)
+        if logs or self._commits == 1 or (self.ranks.count == 1 and self._history.graphs.refusal):
+            self.cadence.review(self._history.graphs)
         with self.guard(MEASURE), torch_compat.measuring():
             firsts = {key[0]: own for key, own in commit.steps.items() if own.parts}
             self._progress.reach(Stage.DONE if firsts else Stage.STEP)

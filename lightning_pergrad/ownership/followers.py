@@ -26,6 +26,13 @@ class Follower:
             elif tensor.requires_grad:
                 self.tracer.note(tensor)
 
+    def made(self, tensors: Sequence[Tensor]) -> None:
+        """An unseen operation has given these, and the tracer has their labels."""
+        self.hand_over(tensors)
+        for tensor in tensors:
+            if tensor.requires_grad:
+                (self.guard or self.tracer).note(tensor)
+
     def hand_over(self, tensors: Sequence[Tensor] | None) -> None:
         """The tracer is about to relabel these, or any."""
         if self.guard is not None:
@@ -45,6 +52,5 @@ def looking_away(following: Sequence[Follower]) -> Iterator[None]:
         for follower in following:
             stack.enter_context(follower.tracer.paused())
             if follower.guard is not None:
-                follower.guard.leave_stack()
-                stack.callback(torch_compat.push_function_mode, follower.guard)
+                stack.callback(follower.guard.enter_stack, follower.guard.leave_stack())
         yield

@@ -6,6 +6,7 @@ traced, so a step may leave the beaten path anywhere.
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -42,7 +43,7 @@ _INTRICATE = frozenset({Tensor.__getitem__, torch.cat, torch.stack, F.multi_head
 _BACKWARD = frozenset({Tensor.backward, torch.autograd.backward})
 _AS_THEY_ARE = frozenset({int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
 _SEQUENCES = frozenset({tuple, list, torch.Size})
-_AS_IS = contextlib.nullcontext()
+_AS_IS, _thread = contextlib.nullcontext(), threading.local()
 #: Given a function that runs a backward pass, and the tensors of that call.
 OnBackward = Callable[[Callable[[], Any], list[Tensor]], Any]
 
@@ -92,9 +93,17 @@ class CallGuard(TorchFunctionMode):
         self.leave_stack()
         self.tracer.stop()
 
-    def leave_stack(self) -> None:
+    def leave_stack(self) -> int:
+        """Returns how many modes were below it."""
         stack = torch_compat.function_modes()
         torch_compat.remove_mode(self, stack, torch_compat.pop_function_mode, torch_compat.push_function_mode)
+        return stack.index(self) if self in stack else len(stack)
+
+    def enter_stack(self, below: int) -> None:
+        """Modes leave the stack from its top, so each must find itself where it was."""
+        above = [torch_compat.pop_function_mode() for _ in torch_compat.function_modes()[below:]]
+        for mode in (self, *reversed(above)):
+            torch_compat.push_function_mode(mode)
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         # This runs between the model's operators, with cold caches, and each line of Python shows in a step's time.
@@ -276,6 +285,16 @@ class CallGuard(TorchFunctionMode):
 
     def stamp(self, nodes: Iterable[Any]) -> None:
         self.nodes.stamp(nodes)
+
+
+def hide_guards(hidden: bool) -> None:
+    """While the compiler watches this thread it must find no guard, or it would trace that and compile again."""
+    if hidden and torch_compat.count_function_modes():
+        guards = [mode for mode in torch_compat.function_modes() if isinstance(mode, CallGuard)]
+        vars(_thread).setdefault("hidden", []).extend([(guard, guard.leave_stack()) for guard in guards])
+    elif not hidden:
+        for guard, below in reversed(vars(_thread).pop("hidden", ())):
+            guard.enter_stack(below)
 
 
 def _tensors(args: Any, kwargs: Any) -> list[Tensor]:

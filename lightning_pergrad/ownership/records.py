@@ -22,6 +22,10 @@ class NodeRecord(NamedTuple):
     values: tuple[tuple[int, Value], ...] = ()
     #: The call that made the node, if it read elements that had no owner.
     call: Call | None = None
+    #: For a compiled graph, which is no one call: who reads the inputs at some of its edges.
+    reads: tuple[tuple[int, Owners], ...] = ()
+    #: And the outputs that are losses whose terms it reads, each with the edges of the earlier losses that it adds.
+    terms: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
     def value(self, output: int) -> Value | None:
         # Outputs are mostly noted in their order.

@@ -10,8 +10,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_pergrad.ownership.calls import Label, label
 from lightning_pergrad.ownership.layout import FREE, POOLED, Geometry, place, read
 from lightning_pergrad.ownership.owners import Owners
+from lightning_pergrad.torch_compat import FakeTensor, FunctionalTensor, hint
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+#: What the compiler traces with. Their sizes may be symbolic.
+_FAKE_TYPES = frozenset({FakeTensor, FunctionalTensor})
+_FOLLOWED_TYPES = PLAIN_TYPES | _FAKE_TYPES
 
 
 class StorageLabels:
@@ -70,18 +74,24 @@ class StorageLabels:
         """`view` was made from `source` by an operator that moves no data."""
         known = self[source]
         if not (has_storage(source) and has_storage(view)) or view.untyped_storage() is not source.untyped_storage():
-            self[view] = known if known.layout == FREE else label(POOLED, lost="their memory was exchanged")
+            # The compiler's tensors give some reshapes a storage of their own, with the same contents.
+            is_copy = type(view) in _FAKE_TYPES and locate(view)[1] == locate(source)[1]
+            self[view] = known if known.layout == FREE or is_copy else label(POOLED, lost="their memory was exchanged")
         elif self.has_windows and source in self.windows:
             self.windows[view] = self.windows[source]
 
 
 def has_storage(tensor: Tensor) -> bool:
-    plain = type(tensor) in PLAIN_TYPES or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    plain = type(tensor) in _FOLLOWED_TYPES or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     return plain and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def locate(tensor: Tensor) -> tuple[Geometry, int]:
     """Where the tensor is in its storage, and the size of that."""
+    if type(tensor) in _FAKE_TYPES and has_storage(tensor):
+        shape, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride()))
+        geometry = Geometry(shape, strides, hint(tensor.storage_offset()), tensor.element_size())
+        return geometry, max(hint(tensor.untyped_storage().nbytes()), geometry.end)
     if has_storage(tensor):
         return Geometry.of(tensor), tensor.untyped_storage().nbytes()
     geometry = Geometry.contiguous((1,) * tensor.ndim if tensor.is_nested else tuple(tensor.shape))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -76,10 +75,16 @@ class Tracer(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+    #: Otherwise fake tensors are a compiler's, which is at work in the middle of a batch.
+    follows_fakes = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Compilation is off while tracing, and the wrapper would double the cost of each call.
+        return False  # The compiler skips our files, and the wrapper would double the cost of each call.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Compiled graphs stay compiled, and tell the tracer what they have done.
 
     def __init__(self, size: int, anchors_foreign: int | None = None) -> None:
         super().__init__()
@@ -101,6 +106,8 @@ class Tracer(TorchDispatchMode):
         #: Whether torch's fused kernels for inference ran, which a function mode would switch off.
         self.saw_fused_inference = False
         self.activity = Activity()
+        #: The `GraphClient` that says what compiled graphs are to measure, if any.
+        self.client: Any = None
         self._paused = False
         #: The totals over the batch's data, which reasons of `Cause.TOKEN_MEAN` refer to by number.
         self.counts: list[Count] = []
@@ -154,7 +161,7 @@ class Tracer(TorchDispatchMode):
     def close(self) -> None:
         """Stop for good."""
         self.stop()
-        self._replayer = None
+        self._replayer = self.client = None
         while self._slopes:
             self._slopes.popitem()[1].remove()
 
@@ -214,7 +221,7 @@ class Tracer(TorchDispatchMode):
             number, reads = node._sequence_nr(), self._unowned_reads
             calls = [*reads.get(number, ()), *(call for call in reads.get(number + 1, ()) if _writes(call.operator))]
             record = NodeRecord((), next((call for call in calls if makes(call.operator, node.name())), None))
-        node.metadata[self.key] = NodeRecord((*record.values, (tensor.output_nr, value)), record.call)
+        node.metadata[self.key] = record._replace(values=(*record.values, (tensor.output_nr, value)))
         if (base := tensor._base) is not None and base.grad_fn is not None:
             self.note(base)  # A write through a view gives the base a new node, which no operator may read.
         return True
@@ -241,7 +248,7 @@ class Tracer(TorchDispatchMode):
             return surround(self.fail, run, functools.partial(self._follow, func, args, kwargs or {}))
 
     def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
-        if not self.is_tracing or func is _aten.record_stream.default:
+        if not self.is_tracing or _is_idle(func) or (torch_compat.is_faking() and not self.follows_fakes):
             return run()
         if torch.is_inference_mode_enabled() and _is_composite(func):
             # With autograd off these arrive whole, and their parts are the operators that are known here.
@@ -281,6 +288,8 @@ class Tracer(TorchDispatchMode):
                 tensors.append(value)
             elif isinstance(value, _LITERALS):
                 described.append(value)
+            elif isinstance(value, torch.SymInt):
+                described.append(torch_compat.hint(value))
             elif isinstance(value, list | tuple):
                 described.append(self._describe(value, tensors))
             else:
@@ -372,8 +381,9 @@ class Tracer(TorchDispatchMode):
 
 
 def eagerly() -> contextlib.AbstractContextManager[Any]:
-    """Compiled code hides its operators. If nothing was ever compiled, the compiler's slow import is spared."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+    """Within this block compiled code runs as it was written, so that its layers' hooks are called."""
+    stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance
 
 
 def flatten(result: Any) -> list[Any]:
@@ -403,6 +413,12 @@ def _depends_on_values(operator: Any, tensors: list[Tensor]) -> bool:
     if operator is _aten.index.Tensor:
         return any(index.element_size() == 1 for index in tensors[1:])
     return not tags(operator).isdisjoint((torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output))
+
+
+@functools.cache
+def _is_idle(operator: Any) -> bool:
+    """Whether it leaves every value alone, as a fake tensor's questions about its own shape do."""
+    return operator_name(operator).startswith(("record_stream", "prim::", "sym_", "is_contiguous", "is_strides_like"))
 
 
 @functools.cache

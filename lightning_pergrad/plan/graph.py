@@ -62,6 +62,11 @@ def walk(roots: Sequence[Root], known: Mapping[Any, Leaf | None], find: Callable
     return Graph(nodes, tuple(fingerprint), starts, leaves)
 
 
+def is_measured_graph(function: type | None) -> bool:
+    """Whether this custom function is a compiled graph with our reductions in it."""
+    return hasattr(function, "is_measured")
+
+
 class Edge(NamedTuple):
     """This `input` of the node at `reader` is this `output` of the node at `source`."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.utils.checkpoint import CheckpointFunction
 
-from lightning_pergrad.plan.graph import Edge, Leaf, Topology
+from lightning_pergrad.plan.graph import Edge, Leaf, Topology, is_measured_graph
 from lightning_pergrad.plan.roles import Role
 from lightning_pergrad.rules.chains import RESHAPES, SAME_SHAPE
 
@@ -61,6 +61,8 @@ class Plan:
     #: The batch-free nodes and leaves at which the backward pass starts.
     seeds: tuple[Site, ...]
     checkpoints: tuple[Site, ...]
+    #: The compiled graphs that measure their own uses.
+    graphs: tuple[Site, ...]
     #: The nodes that run a user's backward, which may overwrite tensors where we cannot see it.
     barriers: tuple[int, ...]
     #: The leaves whose gradient such a node computes.
@@ -114,30 +116,29 @@ def make_plan(topology: Topology, roles: bytes) -> Plan:
     for place in topology.order:
         is_checkpoint = topology.functions[place] is CheckpointFunction and roles[place] != Role.FREE
         starts = seeded(place) if place in reach else ()
-        if is_checkpoint or (place in routes and (place not in reach or expected[place] or starts)):
+        is_graph = is_measured_graph(topology.functions[place])
+        if is_checkpoint or is_graph or (place in routes and (place not in reach or expected[place] or starts)):
             alone = not any(any(readers) for readers in topology.readers[place].values())
             identity = place, topology.names[place], Role(roles[place]), topology.functions[place]
             sites[place] = Site(*identity, routes.get(place, ()), expected[place] + bool(starts), starts, alone)
             expected.update(each.place for each in sites[place].routes)
 
-    meeting = [site for site in sites.values() if site.place not in reach]
+    graphs = tuple(site for site in sites.values() if is_measured_graph(site.function))
+    others = [site for site in sites.values() if not is_measured_graph(site.function)]
+    meeting = [site for site in others if site.place not in reach]
     return Plan(
         sites=sites,
         uses=tuple(site for site in meeting if site.function is not CheckpointFunction),
         seeds=tuple(site for site in sites.values() if site.seeded),
         checkpoints=tuple(site for site in meeting if site.function is CheckpointFunction),
+        graphs=graphs,
         barriers=tuple(
             place
             for place, function in enumerate(topology.functions)
             if function is not None and not function.__module__.startswith("torch.")
         ),
         behind_custom_code=frozenset().union(
-            *(
-                r.leaves
-                for site in sites.values()
-                if site.function not in (None, CheckpointFunction)
-                for r in site.routes
-            )
+            *(r.leaves for site in others if site.function not in (None, CheckpointFunction) for r in site.routes)
         ),
         chains={place: ends for place, ends in reach.items() if place not in leaves},
         leaves=leaves,

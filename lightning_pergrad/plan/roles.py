@@ -12,7 +12,7 @@ from lightning_pergrad.ownership.calls import Call
 from lightning_pergrad.ownership.demand import demand
 from lightning_pergrad.ownership.owners import SEVERAL, Owners, agreed, aligned, memoized, pool, uniform
 from lightning_pergrad.ownership.records import NodeRecord, differentiable_operands
-from lightning_pergrad.plan.graph import Edge, Graph, Topology
+from lightning_pergrad.plan.graph import Edge, Graph, Topology, is_measured_graph
 
 
 class Role(enum.IntEnum):
@@ -46,6 +46,8 @@ def assign_roles(topology: Topology, graph: Graph, records: Sequence[NodeRecord 
         if edge is None:
             return seed
         record, siblings, known = records[edge.reader], topology.inputs[edge.reader], owners[edge.reader]
+        if traced and record is not None and record.reads:
+            return dict(record.reads).get(edge.input)
         if not traced or record is None or record.call is None or roles[edge.reader] == Role.FREE:
             return None
         return _read_by(record.call, siblings.index(edge), len(siblings), tuple(map(known.get, range(max(known) + 1))))
@@ -73,7 +75,7 @@ def assign_roles(topology: Topology, graph: Graph, records: Sequence[NodeRecord 
             own[output] = functools.reduce(agreed, demands)
             own[output] = own[output] if value is None else _completed(value.owners, own[output])
             own[output] = _with_unread(own[output]) if value is not None and value.foreign else own[output]
-        if settled:
+        if settled or is_measured_graph(topology.functions[place]):
             continue
         if free:
             # Rows that are one example's each, like positions repeated over the batch, are cheaper treated as its own.

@@ -94,14 +94,20 @@ class TermPlan:
     unreadable: Reason | None = None
     #: The place of the lookup of the tokens, and the owners of its output.
     embedding: tuple[int, Owners] | None = None
+    #: The places of the compiled graphs that read terms themselves, and of the `stops` that are losses.
+    graphs: frozenset[int] = frozenset()
+    reached: frozenset[int] = frozenset()
 
 
-def plan_terms(nodes: list[Any], roots: Sequence[tuple[int, int]], roles: Roles | None) -> TermPlan:
+def plan_terms(
+    nodes: list[Any], roots: Sequence[tuple[int, int]], roles: Roles | None, stops: Collection[Any] = ()
+) -> TermPlan:
     """The plan for the losses at these places and outputs.
 
     Without `roles` there is one example. Then `nodes` need only hold the roots, and gains the others that are met.
+    Within a compiled graph, `stops` are the nodes of the inputs that depend on examples.
     """
-    search = _Search(nodes, roles)
+    search = _Search(nodes, roles, stops)
     try:
         for place, output in roots:
             if torch_compat.output_shape(nodes[place], output) not in ((), (1,)):
@@ -109,14 +115,18 @@ def plan_terms(nodes: list[Any], roots: Sequence[tuple[int, int]], roles: Roles 
             search.pooled(nodes[place], output, None)
     except Unmeasurable as error:
         return TermPlan(unreadable=error.reason)
-    if not (search.sums or search.fused):
+    if not (search.sums or search.fused or search.graphs or search.reached):
         if roles is not None:
             return TermPlan(unreadable=Reason(Cause.LOSS_UNREAD, "it could not be traced to examples"))
         search.remainder = Remainder.CONSTANT
     # Elements of several examples are in no term, and must not pass for a remainder.
     is_shared = any(site.owners.shared for site in search.sums) or any(site.owners.shared for site in search.fused)
-    remainder, embedding = Remainder.NOTHING if is_shared else search.remainder, roles and _embedding(nodes, roles)
-    return TermPlan(tuple(search.sums), tuple(search.fused), tuple(search.targets), remainder, None, embedding)
+    remainder, embedding = (
+        Remainder.NOTHING if is_shared else search.remainder,
+        _embedding(nodes, roles) if roles else None,
+    )
+    taps = tuple(search.sums), tuple(search.fused), tuple(search.targets)
+    return TermPlan(*taps, remainder, None, embedding, frozenset(search.graphs), frozenset(search.reached))
 
 
 def _embedding(nodes: Sequence[Any], roles: Roles) -> tuple[int, Owners] | None:
@@ -135,7 +145,8 @@ _short = functools.cache(operation_name)
 
 def _operation(node: Any) -> str:
     """A custom function has no number in its name, and is not the built-in one that it may be named after."""
-    name = node.name()
+    if (name := node.name()) == "CompiledFunctionBackward":
+        return "what a compiled graph does with it"
     return _short(name) if name[-1].isdigit() else f"the custom function {_short(name)}"
 
 
@@ -148,7 +159,8 @@ def _has_constant(node: Any) -> bool:
 
 
 class _Search:
-    def __init__(self, nodes: list[Any], roles: Roles | None) -> None:
+    def __init__(self, nodes: list[Any], roles: Roles | None, stops: Collection[Any]) -> None:
+        self.graphs, self.reached, self._stops = set[int](), set[int](), stops
         self.sums: list[Tap] = []
         self.fused: list[Fused] = []
         self.targets: list[Tap] = []
@@ -160,6 +172,14 @@ class _Search:
         """Follow the loss down to its terms. A loop over examples or parameters makes a chain too long to recurse."""
         waiting = [(root, root_output, reader)]
         for node, output, reader in waiting:
+            record = self._roles and self._roles.records[self._places[node]]
+            if record and (below := dict(record.terms).get(output)) is not None:
+                self.graphs.add(self._places[node])
+                waiting += [(source, number, (node, k)) for k, source, number in _edges(node) if k in below]
+                continue
+            if node in self._stops:
+                self.reached.add(self._places[node])
+                continue
             if node in self._seen:
                 continue
             self._seen.add(node)
@@ -229,6 +249,8 @@ class _Search:
     def _linear_edges(self, node: Any) -> list[tuple[int, Any, int]] | None:
         """The edges in which the node is linear, unless it is not."""
         operation, edges = _operation(node), _edges(node)
+        if node in self._stops:
+            return None
         if operation not in _PRODUCTS:
             return edges if operation in _LINEAR else None
         factors = [edge for edge in edges if not self._is_free(edge[1])] or edges[:1]

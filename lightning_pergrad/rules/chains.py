@@ -109,20 +109,24 @@ def _permuted(link: Link, factor: Factor) -> Factor:
     return permute(factor, link.output_shape, sorted(range(len(dims)), key=dims.__getitem__))
 
 
-def _placed(link: Link, factor: Factor, window: slice) -> Factor:
+def _placed(link: Link, factor: Factor, start: int | None, length: int | None = None, step: int = 1) -> Factor:
+    """A symbolic length stays one, even if it is the whole at present."""
     dim = link.saved("dim") % len(link.shape)
-    return Placed(factor, link.shape, dim, range(link.shape[dim])[window]) if link.broadcasts else factor
+    length, whole = link.output_shape[dim] if length is None else length, link.shape[dim]
+    if type(length) is type(whole) is int and length == whole:
+        return factor
+    start = 0 if start is None else start if start >= 0 else max(0, start + whole)
+    return Placed(factor, link.shape, dim, slice(start, start + length * step, step))
 
 
 @chain("SliceBackward0")
 def _sliced(link: Link, factor: Factor) -> Factor:
-    return _placed(link, factor, slice(*map(link.saved, ("start", "end", "step"))))
+    return _placed(link, factor, link.saved("start"), step=link.saved("step"))
 
 
 @chain("SelectBackward0 UnbindBackward0")
 def _selected(link: Link, factor: Factor) -> Factor:
-    index = link.saved("index") if link.node.name() == "SelectBackward0" else link.output
-    return _placed(link, factor, slice(index, index + 1 or None))
+    return _placed(link, factor, link.saved("index") if link.node.name() == "SelectBackward0" else link.output, 1)
 
 
 @chain("SplitBackward0 SplitWithSizesBackward0")
@@ -130,7 +134,7 @@ def _split(link: Link, factor: Factor) -> Factor:
     even = link.node.name() == "SplitBackward0"
     sizes = itertools.repeat(link.saved("split_size")) if even else link.saved("split_sizes")
     start = sum(itertools.islice(sizes, link.output))
-    return _placed(link, factor, slice(start, start + link.output_shape[link.saved("dim")]))
+    return _placed(link, factor, start)
 
 
 @chain("EmbeddingBackward0")

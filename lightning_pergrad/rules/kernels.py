@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -23,13 +24,11 @@ from lightning_pergrad.rules.use import Decline, Use, pools_examples, register_r
 
 _LOSSES = ("LigerCrossEntropyFunction", "LigerFusedLinearCrossEntropyFunction")
 #: The custom functions that work row by row, or example by example.
-_APART = frozenset(
-    f"Liger{name}Function"
-    for name in """
-        RMSNorm FusedAddRMSNorm LayerNorm GroupNorm PolyNorm DyT Rope StridedRope Llama4Rope Qwen2VLMRope SiLUMul
-        FusedGateUpSiLUMul GELUMul ReLUSquared Softmax Sparsemax
-    """.split()
-).union(_LOSSES, ["ApplyRotaryEmb", "ApplyRotaryEmbQKV_", "matmul_with_hp_or_float8_args"])
+_APART = re.compile(
+    r"Liger((FusedAdd)?RMSNorm|(Layer|Group|Poly)Norm|DyT|\w*Rope|(FusedGateUp)?SiLUMul|GELUMul"
+    r"|ReLUSquared|Softmax|Sparsemax|(FusedLinear)?CrossEntropy)Function"
+    r"|ApplyRotaryEmb(QKV_)?|matmul_with_hp_or_float8_args"
+)
 _HOMES = ("liger_kernel.", "flash_attn.", "torchao.")
 _CALL = object()
 _modules_seen = [0]
@@ -40,7 +39,7 @@ def declare_known_functions() -> None:
     if len(sys.modules) != _modules_seen[0]:
         _modules_seen[0] = len(sys.modules)
         for function in torch.autograd.Function.__subclasses__():
-            if function.__name__ in _APART and function.__module__.startswith(_HOMES):
+            if _APART.fullmatch(function.__name__) and function.__module__.startswith(_HOMES):
                 on_call = functools.partial(_note_loss, inspect.signature(function.forward))
                 declare_function(function, on_call if function.__name__ in _LOSSES else None)
 

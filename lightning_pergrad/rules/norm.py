@@ -53,6 +53,7 @@ def group_norm(use: Use) -> Factor:
     "NativeBatchNormBackward0",
     "NativeBatchNormLegitBackward0",
     "NativeBatchNormLegitBackward1",
+    "NativeBatchNormLegitNoTrainingBackward0",
     "CudnnBatchNormBackward0",
     "MiopenBatchNormBackward0",
 )
@@ -65,7 +66,7 @@ def batch_norm(use: Use) -> Factor:
     _check(use)
     if use.index == _SHIFT:
         return _per_channel(use)
-    if use.saved("training"):
+    if hasattr(use.node, "_saved_training") and use.saved("training"):
         return _per_channel(use, use.saved("result1"), use.saved("result2"))
     eps = use.saved("eps" if hasattr(use.node, "_saved_eps") else "epsilon")
     return _per_channel(use, use.saved("running_mean"), (widen(use.saved("running_var")) + eps).rsqrt())

@@ -50,13 +50,22 @@ class Ragged:
         return picked.masked_fill_(padding.view(*padding.shape, *[1] * len(features)), 0)
 
 
-@memoized
 def sort_rows(owners: Owners, shape: tuple[int, ...], size: int) -> Striped | Ragged:
     """How to arrange rows of `shape` by example. `owners` has one dimension for each of the rows'."""
+    if len(owners.dims) == 1 and _in_turn(owners) == size:  # This holds for symbolic sizes too.
+        (dim,) = owners.dims
+        return Striped(math.prod(shape[:dim]), size, math.prod(shape[dim:]) // size)
+    return _sort_rows(owners, tuple(map(int, shape)), int(size))
+
+
+@memoized
+def _in_turn(owners: Owners) -> int:
+    return Owners(owners.ids.ravel()).in_order
+
+
+@memoized
+def _sort_rows(owners: Owners, shape: tuple[int, ...], size: int) -> Striped | Ragged:
     count = math.prod(shape)
-    if len(owners.dims) == 1 and np.array_equal(owners.ids.ravel(), np.arange(size)):
-        outer = math.prod(shape[: owners.dims[0]])
-        return Striped(outer, size, count // (outer * size))
     ids = np.broadcast_to(owners.expanded(shape), shape).ravel()
     inner = int(np.argmax(ids != ids[0])) if count else 0
     if inner and count % (size * inner) == 0 and (ids.reshape(-1, size, inner) == np.arange(size)[:, None]).all():

@@ -14,6 +14,7 @@ from lightning_pergrad.factors.base import wide_dtype
 from lightning_pergrad.factors.devices import on_device
 from lightning_pergrad.ownership.owners import Owners
 from lightning_pergrad.rules.rows import partition, row_owners, sort_rows
+from lightning_pergrad.torch_compat import hint
 
 T = TypeVar("T")
 
@@ -159,7 +160,9 @@ def masked(gradient: Tensor, owners: Owners, size: int, shape: Sequence[int] | N
 
 def padded_apart(use: Use, rule: Callable[[Use], Factor]) -> Factor:
     """Apply `rule`, once for each set of examples of like length if their lengths differ widely."""
-    if use.owners.in_order == use.size or not (sets := partition(use.owners, use.grad_output.numel(), use.size)):
+    if use.owners.in_order == use.size or not (
+        sets := partition(use.owners, hint(use.grad_output.numel()), hint(use.size))
+    ):
         return rule(use)
     parts = [rule(use.with_output(use.grad_output, owners, len(own))) for own, owners in zip(*sets, strict=True)]
     return Partitioned(parts, sets[0], use.size)

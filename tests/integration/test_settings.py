@@ -219,7 +219,7 @@ def test_layers_unfrozen_in_the_middle_of_a_run(new_group):
 
 
 @pytest.mark.parametrize("how", ["module", "part", "in place", "at fit start"])
-def test_a_compiled_model_is_measured_on_logging_steps_and_compiled_once(how, capsys):
+def test_a_compiled_model_is_measured_on_every_step_and_compiled_once(how):
     torch.compiler.reset()
     graphs, runs = [], []
 
@@ -237,10 +237,9 @@ def test_a_compiled_model_is_measured_on_logging_steps_and_compiled_once(how, ca
     else:
         task.on_fit_start = lambda: task.net.__setitem__(0, torch.compile(task.net[0], backend=backend))
     steps = fit(model, loader(72), log_every_n_steps=3)
-    assert "compiled, and runs eagerly when it is measured, every 3 steps" in capsys.readouterr().out
-    assert list(steps) == [2, 5, 8]
+    assert list(steps) == list(range(9))
     assert_steps_match(task, steps)
-    assert (len(graphs), runs) == (1, [0, 1, 3, 4, 6, 7])
+    assert (len(graphs), runs) == (1, list(range(9)))
 
 
 @pytest.mark.parametrize("name", ["DeepSpeedStrategy", "XLAStrategy"])

@@ -1,0 +1,88 @@
+"""A variant at one set of sizes: calling it, and telling a tracer what it has done."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from lightning_pergrad.compiled import parcel, symbols
+from lightning_pergrad.compiled.request import owners_of
+from lightning_pergrad.compiled.variant import Variant
+from lightning_pergrad.execute.handover import GraphCall
+from lightning_pergrad.ownership.counts import Count
+from lightning_pergrad.ownership.followers import Follower
+from lightning_pergrad.ownership.owners import in_order
+from lightning_pergrad.ownership.records import NodeRecord
+from lightning_pergrad.ownership.tracer import base_id
+
+
+class Binding:
+    def __init__(self, variant: Variant, values: dict[Any, int]) -> None:
+        self.variant, self._values = variant, values
+        tensors = () if variant.parcel is None else variant.parcel.tensors
+        self._sinks = [symbols.sink(list(map(self._size, t.shape)), t.dtype, t.device) for t in tensors]
+
+    @classmethod
+    def of(cls, variant: Variant, size: int, args: Sequence[Any]) -> "Binding | None":
+        """`None` if the variant does not hold at the sizes of `args`."""
+        return None if (values := variant.values_at(size, args)) is None else cls(variant, values)
+
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        """Takes the graph's own inputs. `None` if the user's graph will do."""
+        return None if self.variant.function is None else self._call
+
+    def _call(self, *args: Any) -> Any:
+        for sink in self._sinks:  # A pass that was not measured has left its results here.
+            sink.grad = None
+        return self.variant.function(*args, *self._sinks)  # type: ignore[misc]
+
+    def _size(self, size: Any) -> int:
+        if type(size) is int:
+            return size
+        if (term := size.node.expr) not in self._values:
+            self._values[term] = int(term.xreplace(self._values))
+        return self._values[term]
+
+    def _unpack(self, outline: Any, tensors: Sequence[Tensor]) -> Any:
+        return parcel.unpack(outline, tensors, self._size)
+
+    def edges_before(self, args: Sequence[Any]) -> dict[Any, int]:
+        """For a variant's first call: the inputs by their places in the autograd graph, which the call may change."""
+        inputs = enumerate((*args, *self._sinks)) if self.variant.edges is None and self._sinks else ()
+        return {get_gradient_edge(arg)[:2]: k for k, arg in inputs if isinstance(arg, Tensor) and arg.requires_grad}
+
+    def record(self, follower: Follower, args: Sequence[Any], results: Sequence[Any], edges: Any) -> None:
+        variant, tracer = self.variant, follower.tracer
+        effect, labels, size = variant.effect, tracer.labels, tracer.size
+        outputs, written = results[: len(effect.outputs)], [args[position] for position, _ in effect.written]
+        marks = dict(variant.request.marks) if written else {}
+        if changed := [(position, mark) for position, mark in effect.written if mark != marks[position]]:
+            follower.hand_over(None)
+        for position, mark in changed:
+            mark.put(args[position], labels, size)
+        sources = {base_id(args[position]): args[position] for position, _ in variant.request.marks}
+        for output, made in zip(outputs, effect.outputs, strict=True):
+            if made is not None:
+                source = sources.get(base_id(output))
+                made.put(output, labels, size) if source is None else labels.share(source, output)
+        for parts in results[len(outputs) :][: effect.counts]:
+            tracer.add_count(Count(parts, in_order(len(parts))))
+        follower.made([each for each in (*outputs, *written) if isinstance(each, Tensor)])
+        if variant.parcel is None:
+            return
+        node = results[-1].grad_fn
+        if variant.edges is None:
+            variant.edges = {edges[edge]: index for index, edge in enumerate(node.next_functions) if edge in edges}
+            node._forward_cls.is_measured = True
+        edge_of, own = variant.edges, {k: each.output_nr for k, each in enumerate(outputs) if _is_of(node, each)}
+        reads = tuple([(edge_of[position], owners_of(pattern, size)) for position, pattern in effect.reads])
+        terms = tuple([(own[k], tuple([edge_of[each] for each in below])) for k, below in effect.terms if k in own])
+        node.metadata[tracer.key] = node.metadata.get(tracer.key, NodeRecord())._replace(reads=reads, terms=terms)
+        sinks = [edge_of[len(args) + k] for k in range(len(self._sinks))]
+        node.metadata[GraphCall] = GraphCall(variant.parcel.outline, self._unpack, edge_of, sinks)
+
+
+def _is_of(node: Any, output: Any) -> bool:
+    return isinstance(output, Tensor) and output.grad_fn is node

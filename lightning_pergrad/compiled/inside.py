@@ -1,0 +1,307 @@
+"""One graph as a pass of its own, on the compiler's fake tensors: what we compute here becomes part of the graph."""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from lightning_pergrad.compiled.parcel import Parcel
+from lightning_pergrad.compiled.request import Along, Mark, Pattern, Request, holds_at_any_size, pattern_of
+from lightning_pergrad.execute.accumulator import NormAccumulator
+from lightning_pergrad.execute.backward import BackwardPass, PassContext
+from lightning_pergrad.execute.handover import GraphResults
+from lightning_pergrad.execute.losses import count_parts
+from lightning_pergrad.execute.saved import peeking
+from lightning_pergrad.execute.uses import FactorMaker
+from lightning_pergrad.factors import Computed, Dense, Factor, Scattered, Summed, devices
+from lightning_pergrad.ownership.owners import Owners
+from lightning_pergrad.ownership.tracer import Tracer, base_id
+from lightning_pergrad.plan.cache import Analysis
+from lightning_pergrad.plan.graph import Graph, Root, Topology, walk
+from lightning_pergrad.plan.groups import Grouping
+from lightning_pergrad.plan.plan import make_plan
+from lightning_pergrad.plan.roles import Role, Roles, assign_roles
+from lightning_pergrad.plan.terms import TermPlan, plan_terms
+from lightning_pergrad.reasons import Cause, Reason, Unmeasurable
+from lightning_pergrad.torch_compat import hint
+
+#: A graph whose factors are this small exports them all, for checks and for uses that nobody has announced.
+_SPARE_BYTES = 1 << 20
+#: A larger one exports this many of its smallest, which show whether the ranks' gradients are averaged.
+_PROBES = 4
+
+
+class Effect(NamedTuple):
+    """What a graph does to ownership."""
+
+    outputs: tuple[Mark | None, ...]
+    #: The inputs that it writes to.
+    written: tuple[tuple[int, Mark], ...]
+    #: Who reads the inputs whose elements have no owner yet.
+    reads: tuple[tuple[int, Pattern], ...]
+    #: The outputs that are losses whose terms are read, each with the inputs that are losses added to it.
+    terms: tuple[tuple[int, tuple[int, ...]], ...]
+    #: The number of counts that it takes.
+    counts: int
+    #: The graph, and the owners at its uses.
+    uses: Hashable
+    holds_at_any_size: bool
+
+
+class _BatchSize(torch.SymInt):
+    """Symbolic in shapes. Tables of owners are made at its present value, so a plain integer is held against that."""
+
+    def __eq__(self, other: object) -> Any:
+        return hint(self) == other if type(other) is int else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return hint(self) != other if type(other) is int else super().__ne__(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+class InnerPass:
+    """Runs `module` under a tracer of its own, and plans the backward pass from its outputs to its inputs."""
+
+    def __init__(self, module: torch.fx.GraphModule, request: Request, size: int, inputs: Sequence[Any]) -> None:
+        self._request, self._tracer, self._size = request, Tracer(size), _size_of(request, inputs, size)
+        tracer, marks = self._tracer, dict(request.marks)
+        tracer.follows_fakes = True
+        tracer.counts += [None] * request.counts  # type: ignore[list-item]
+        tracer.declare(each for each in inputs if isinstance(each, Tensor))
+        for position, mark in marks.items():
+            mark.put(inputs[position], tracer.labels, size)
+        edges = {k: get_gradient_edge(x) for k, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
+        self.edges = list(edges.values())
+        unowned = [
+            k for k in edges if k in marks and not (o := tracer.labels.owners(inputs[k])).complete and not o.pooled
+        ]
+        derived = {position for position in unowned if tracer.labels.owners(inputs[position]).free}
+        data = {k: tracer.labels.owners(inputs[k]) for k in edges if k in marks and k not in derived}
+        given, versions = list(inputs), {position: inputs[position]._version for position in marks}
+        for position, number in request.numbers:
+            given[position] = SimpleNamespace(item=lambda number=number: number)
+        with tracer.running(), contextlib.closing(tracer):
+            for position in unowned:  # A node of its own, which learns who reads it.
+                given[position] = inputs[position].view_as(inputs[position])
+            entries = {position: given[position].grad_fn for position in unowned}
+            self.outputs = list(torch.fx.Interpreter(module).run(*given))
+        if tracer.error is not None:
+            raise Unmeasurable(Cause.VALUES) from tracer.error
+        written = [
+            k for k in marks if inputs[k]._version != versions[k] or base_id(inputs[k]) in tracer.activity.written
+        ]
+        ends = [*self.outputs, *(inputs[position] for position in written)]
+        self.roots = [end for end in ends if isinstance(end, Tensor) and end.requires_grad]
+        reads = self._plan({edge.node: position for position, edge in edges.items()}, derived, entries, data)
+        self.counts = [count_parts(count, self._size) for count in tracer.counts[request.counts :]]
+        found = [Mark.of(end, tracer.labels, size) if isinstance(end, Tensor) else None for end in ends]
+        analysis = self._analysis
+        owners = [
+            pattern_of(each, size) for site in analysis.plan.uses for each in analysis.roles.owners[site.place].values()
+        ]
+        patterns = [*owners, *reads.values(), *(mark.pattern for mark in (*found, *marks.values()) if mark)]
+        self.effect = Effect(
+            tuple(found[: len(self.outputs)]),
+            tuple(zip(written, filter(None, found[len(self.outputs) :]), strict=True)),
+            tuple(reads.items()),
+            tuple(self._terms.items()),
+            len(self.counts),
+            (analysis.roles.roles, tuple(owners)),
+            all(map(holds_at_any_size, patterns)),
+        )
+
+    def _plan(
+        self, inputs: dict[Any, int], derived: set[int], entries: dict[int, Any], given: dict[int, Owners]
+    ) -> dict[int, Pattern]:
+        """Each input that is measured, or computed from weights alone, is a leaf that is named by its position."""
+        tracer, ports = self._tracer, derived.union(self._request.measured)
+        for root in self.roots:
+            tracer.note(root)
+        known = {node: str(position) if position in ports else None for node, position in inputs.items()}
+        graph = walk([Root(*get_gradient_edge(root)[:2]) for root in self.roots], known, lambda _: None)
+        topology, places = Topology(graph), {node: place for place, node in enumerate(graph.nodes)}
+        roles = assign_roles(topology, graph, [node.metadata.get(tracer.key) for node in graph.nodes])
+        reads = {}
+        for position, place in ((position, places[node]) for position, node in entries.items() if node in places):
+            if roles.roles[place] == Role.OWNED:
+                reads[position] = pattern_of(roles.owners[place][0], tracer.size)
+                topology.leaves[topology.inputs[place][0].source] = None
+        plan = make_plan(topology, roles.roles)
+        if plan.seeds:
+            raise Unmeasurable(Cause.WEIGHT_OUTPUT)
+        self._nodes, self._derived = graph.nodes, derived
+        self._analysis = Analysis(
+            plan, roles, Grouping((), plan.uses, {}), self._plan_terms(graph, roles, inputs, given)
+        )
+        return reads
+
+    def _plan_terms(self, graph: Graph, roles: Roles, inputs: dict[Any, int], given: dict[int, Owners]) -> TermPlan:
+        """Any scalar output may be the loss, or a part of it. One that is not gets no gradient, and so no terms."""
+        self._terms: dict[int, tuple[int, ...]] = {}
+        places, kinds, owners = (
+            {node: k for k, node in enumerate(graph.nodes)},
+            bytearray(roles.roles),
+            list(roles.owners),
+        )
+        stops = {node for node in graph.nodes if inputs.get(node) in given}
+        for node in stops:
+            own = given[inputs[node]]
+            kinds[places[node]], owners[places[node]] = Role.POOLED if own.pooled else Role.OWNED, {0: own}
+        roles, roots = Roles(bytes(kinds), owners, roles.records), []
+        for position, output in enumerate(self.outputs if self._request.options.losses else ()):
+            if isinstance(output, Tensor) and output.requires_grad and self._tracer.labels.owners(output).pooled:
+                root = places[get_gradient_edge(output).node], output.output_nr
+                if (alone := plan_terms(graph.nodes, [root], roles, stops)).unreadable is None:
+                    self._terms[position] = tuple(sorted(inputs[graph.nodes[place]] for place in alone.reached))
+                    roots.append(root)
+        return plan_terms(graph.nodes, roots, roles, stops) if roots else TermPlan()
+
+    @property
+    def has_symbolic_size(self) -> bool:
+        return isinstance(self._size, _BatchSize)
+
+    @property
+    def has_backward(self) -> bool:
+        """Whether the backward pass has anything to tell."""
+        plan = self._analysis.plan
+        return bool(plan.leaves or self.effect.reads or self._terms)
+
+    def start(self) -> None:
+        """Put the hooks on the graph's nodes."""
+        plan = self._analysis.plan
+        exported = {str(position) for position in (*self._request.exported, *self._derived)}
+        self._collector = _Collector(self._size, self._request, exported.union(map(str, plan.behind_custom_code)))
+        maker = FactorMaker(
+            self._size, fallback=False, peeking=functools.partial(peeking, pack_hooks=self._tracer.pack_hooks)
+        )
+        marks = (mark for mark in self.effect.outputs if mark is not None)
+        if any(Reason(Cause.SHARED_NOISE) in mark.coupled for mark in marks):
+            raise Unmeasurable(Cause.SHARED_NOISE)
+        context = PassContext(
+            self._collector,
+            maker,
+            _no_checkpoint,
+            packs=self._tracer.packs,
+            hidden_writes=self._tracer.hidden_writes,
+            shared_noise=False,
+            defers=False,
+            hooked=False,
+            addends=self._tracer.addends,
+        )
+        self._pass = BackwardPass(context, self._nodes, self._analysis, None)
+        self._pass.start()
+
+    def finish(self) -> Parcel:
+        """The results, once every node has run."""
+        self._pass.close()
+        collector = self._collector
+        if collector.errors:
+            raise collector.errors[0]
+        if reason := next(iter(collector.uncovered.values()), None):
+            raise Unmeasurable(Cause.SLOW, reason.where) if reason.cause is Cause.NO_RULE else Unmeasurable(*reason)
+        if collector.checker.has_doubts:
+            raise Unmeasurable(Cause.UNOWNED_ROWS)
+        factors = collector.exports()
+        diagonals = {name: diagonal for name, diagonal in collector.diagonals.items() if name not in factors}
+        rows = [*collector.sq_norms.values(), *diagonals.values()]
+        results = GraphResults(
+            reduced=tuple(map(int, collector.sq_norms)),
+            by_gram=tuple(map(int, diagonals)),
+            table=torch.stack(rows) if rows else None,
+            factors={int(name): factor for name, factor in factors.items()},
+            losses=self._pass.losses.close(),
+            features=self._pass.features,
+            dtype=collector.dtype,
+        )
+        return Parcel(results)
+
+
+class _Collector(NormAccumulator):
+    """Reduces each factor as soon as it is made, so that the compiler can let go of its tensors."""
+
+    def __init__(self, size: Any, request: Request, exported: set[str]) -> None:
+        super().__init__(size, request.options, ())
+        self.sq_norms: dict[str, Tensor] = {}
+        self.diagonals: dict[str, Tensor] = {}
+        self._factors: dict[str, Factor] = {}
+        self._exported = exported
+        self._reduced = set() if request.options.details else set(map(str, request.measured))
+
+    def add(self, name: str, factor: Factor, uses: Sequence[Factor] = ()) -> None:
+        if isinstance(factor, Summed) or _computes(factor):
+            factor = self.formed(factor)
+        if name in self._reduced:
+            self.sq_norms[name] = factor.sq_norms()
+            if (diagonal := vars(factor).pop("diagonal", None)) is not None:
+                self.diagonals[name] = diagonal
+        # Several uses may cancel, and a table is often the head's weight too.
+        if len(uses) > 1 or isinstance(factor, Scattered):
+            self._exported.add(name)
+        self._factors[name] = factor
+
+    def exports(self) -> dict[str, Factor]:
+        factors = self._factors
+        sizes = {name: sum(hint(t.numel()) * t.element_size() for t in f.tensors()) for name, f in factors.items()}
+        if sum(sizes.values()) <= _SPARE_BYTES:
+            return factors
+        smallest = sorted((name for name in factors if isinstance(factors[name], Dense)), key=sizes.__getitem__)
+        return {
+            name: factor for name, factor in factors.items() if name in self._exported or name in smallest[:_PROBES]
+        }
+
+
+def _no_checkpoint(*_: Any) -> NoReturn:
+    raise Unmeasurable(Cause.NOT_FAKE, "it has a reentrant checkpoint")
+
+
+def _computes(value: Any) -> bool:
+    """Whether a factor has a closure in it, which cannot leave the graph."""
+    parts = vars(value).values() if isinstance(value, Factor) else value if isinstance(value, list | tuple) else ()
+    return isinstance(value, Computed) or any(map(_computes, parts))
+
+
+def _size_of(request: Request, inputs: Sequence[Any], size: int) -> Any:
+    """The number of examples, as a symbol if an input's shape has one for it."""
+    sizes = (inputs[k].shape[mark.pattern.dim] for k, mark in request.marks if isinstance(mark.pattern, Along))
+    found: Any = next((each for each in sizes if hint(each) == size), size)
+    return _BatchSize(found.node) if isinstance(found, torch.SymInt) else size
+
+
+class _Collect(torch.autograd.Function):
+    """Made before any other node, and so run after them all. Its output only serves to find the compiled node."""
+
+    @staticmethod
+    def forward(ctx: Any, passes: list[InnerPass], *sinks: Tensor) -> Tensor:
+        ctx.passes = passes
+        return torch.zeros((), device=sinks[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.passes[0].finish().tensors
+
+
+def measured(module: torch.fx.GraphModule, request: Request, size: int, count: int, *inputs: Any) -> list[Any]:
+    """The graph's outputs for its `count` inputs, the parts of its counts, and with sinks one more output."""
+    passes: list[InnerPass] = []
+    token = [_Collect.apply(passes, *inputs[count:])] if inputs[count:] else []
+    passes.append(inner := InnerPass(module, request, size, inputs[:count]))
+    if token:
+        inner.start()
+    return [*inner.outputs, *inner.counts, *token]
+
+
+def rehearse(inner: InnerPass) -> Parcel | None:
+    """Run the backward pass, to learn the shapes of what it gives."""
+    if not inner.has_backward:
+        return None
+    inner.start()
+    with devices.for_compiler(), torch.autograd.set_multithreading_enabled(False):
+        seeds = list(map(torch.empty_like, inner.roots))
+        torch.autograd.grad(inner.roots, inner.edges, seeds, allow_unused=True)
+        return inner.finish()

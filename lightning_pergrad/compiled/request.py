@@ -1,0 +1,78 @@
+"""What is asked of a compiled graph, in terms that hold at any length and batch size."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from lightning_pergrad.execute.options import Options
+from lightning_pergrad.ownership.calls import label
+from lightning_pergrad.ownership.layout import FREE, write
+from lightning_pergrad.ownership.owners import Owners, in_order, memoized
+from lightning_pergrad.ownership.storages import StorageLabels, locate
+from lightning_pergrad.reasons import Reason
+
+
+class Along(NamedTuple):
+    """The examples share this dimension equally and in order, however many they are."""
+
+    dim: int
+    ndim: int
+
+
+Pattern = Along | Owners
+
+
+@memoized
+def pattern_of(owners: Owners, size: int) -> Pattern:
+    is_regular = len(owners.dims) == 1 and np.array_equal(owners.ids.ravel(), in_order(size).ids)
+    return Along(owners.dims[0], owners.ids.ndim) if is_regular else owners
+
+
+@memoized
+def owners_of(pattern: Pattern, size: int) -> Owners:
+    if isinstance(pattern, Owners):
+        return pattern
+    return Owners(np.arange(size).reshape([size if dim == pattern.dim else 1 for dim in range(pattern.ndim)]))
+
+
+def holds_at_any_size(pattern: Pattern) -> bool:
+    return isinstance(pattern, Along) or not pattern.dims
+
+
+class Mark(NamedTuple):
+    """A tensor's `Label`, without its place in memory."""
+
+    pattern: Pattern
+    coupled: frozenset[Reason]
+    lost: str | None
+    foreign: bool
+    noise: bool
+    sampled: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor, labels: StorageLabels, size: int) -> "Mark":
+        known, pattern = labels[tensor], pattern_of(labels.owners(tensor), size)
+        return cls(pattern, known.coupled, known.lost, known.foreign, known.noise, known.sampled)
+
+    def put(self, tensor: Tensor, labels: StorageLabels, size: int) -> None:
+        geometry, nbytes = locate(tensor)
+        layout = write(
+            labels[tensor].layout if tensor in labels else FREE, nbytes, geometry, owners_of(self.pattern, size)
+        )
+        labels[tensor] = label(layout, self.coupled, self.lost, self.foreign, self.noise, sampled=self.sampled)
+
+
+class Request(NamedTuple):
+    """Inputs go by their position."""
+
+    #: Of the tensors that are no parameters.
+    marks: tuple[tuple[int, Mark], ...]
+    #: The parameters to measure, and those whose factors are needed outside the graph.
+    measured: tuple[int, ...]
+    exported: tuple[int, ...]
+    #: The Python floats that the graph takes as tensors.
+    numbers: tuple[tuple[int, float], ...]
+    #: How many counts the step has taken so far.
+    counts: int
+    options: Options

@@ -1,0 +1,55 @@
+"""Runs itself in two processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch import nn
+
+from lightning_pergrad.compiled import inside
+from tests.compiled.graphs import Backend
+from tests.integration.two_ranks import RANK, assert_global, shard, train
+from tests.training import Task, loader
+
+
+def test_ddp_and_fsdp2_are_measured_inside_their_graphs():
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "WORLD_SIZE": "2"}
+    shared |= {"PYTHONPATH": str(Path(__file__).parents[2]), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.compiled.test_ranks"]
+    ranks = [subprocess.Popen(command, env=os.environ | shared | {"LOCAL_RANK": str(rank)}) for rank in (0, 1)]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+class Sharded(Task):
+    def configure_model(self):
+        for module in (self.net[0], self.net[3], self.net):
+            shard(module, self.device_mesh)
+
+
+def check(task, **options):
+    torch.compiler.reset()
+    backend = Backend()
+    steps = train(torch.compile(task, backend=backend), loader(64), log_every_n_steps=50, **options)
+    assert_global(task, steps)
+    assert len(steps) == 4 // options.get("accumulate_grad_batches", 1)
+    assert backend.runs >= 4
+    return backend
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo", rank=RANK)
+    torch.manual_seed(0)
+    inside._SPARE_BYTES = 0
+    wide = nn.Sequential(nn.Linear(6, 520), nn.Tanh(), nn.Linear(520, 520), nn.Tanh(), nn.Linear(520, 3))
+    pieces = check(Task(wide), strategy=DDPStrategy(bucket_cap_mb=1), accumulate_grad_batches=2).backwards
+    assert len(pieces) > 1
+    check(Sharded(), strategy=ModelParallelStrategy(2, 1))
+    torch.distributed.destroy_process_group()
