@@ -1,5 +1,6 @@
 """Joining the ranks' tables into the statistics of one optimizer step."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +62,8 @@ class Assembler:
                 parts = commit.steps[key].parts if key in shares else ()
                 own = (start, shares[key], parts[0].result.names) if parts else None
                 ranks, doubt = over_all_ranks(list(row.values())), self._doubt(why, row, commit.index)
-                found.append(_statistics(commit, key, ranks, doubt, own, self.reduction))
+                reduction = (parts[0].reduction if parts else None) or self.reduction
+                found.append(_statistics(commit, key, ranks, doubt, own, reduction))
         return found
 
     def _exchange(
@@ -119,6 +121,13 @@ def _coverage(
     return Coverage(max(0, elements - sum(count for _, count in left_out.values())), left_out, slow, coupled)
 
 
+def _is_mean_over_targets(losses: Mapping[str, Any]) -> bool:
+    """Whether a step's loss was divided by its targets, of which its examples have unequal numbers."""
+    targets = losses["targets"]
+    is_unequal = len(targets) > 1 and np.ptp(targets) > 0
+    return bool(is_unequal and np.isclose(losses["terms"].mean(), losses["losses"] @ targets / targets.sum(), 1e-2, 0))
+
+
 def _statistics(
     commit: Commit,
     key: Key,
@@ -171,6 +180,8 @@ def _statistics(
         independent, synced = NoiseSample(variances, signals, len(norms)), commit.index.syncs_batch_norm
         targets = np.bincount(positions, losses["targets"], size) if all(t.step_mean for t in ranks) else None
         noise = scatter.noise_sample(scatters, all_scales, targets, independent, coverage.coupled, synced)
+    if all(tables.step_mean for tables in ranks) and _is_mean_over_targets(losses):
+        coverage = dataclasses.replace(coverage, coupled=coverage.coupled | {Reason(Cause.TOKEN_MEAN)})
     is_whole = why is None or why.cause in (Cause.UNRESOLVED, Cause.COMMUNICATION_HOOK)
     return HostStats(
         serial=commit.serial(key),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from lightning_pergrad.batch.description import Examples
+from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.execute.options import Reduction, check_count
 from lightning_pergrad.monitor import models
 from lightning_pergrad.monitor.guard import WRITE, Guard
@@ -104,15 +105,18 @@ class Monitor:
         """The running noise scale and the ends of its 95% interval, for the model as `""` and for each layer."""
         return self._run.reports.digest().noise_scales(0)
 
-    @contextlib.contextmanager
-    def capture(self, batch: Any) -> Iterator[None]:
+    def capture(self, batch: Any) -> contextlib.AbstractContextManager[None]:
         """Run one batch's forward and backward passes inside this block. Several blocks accumulate."""
+        return self._capture(batch, None)
+
+    @contextlib.contextmanager
+    def _capture(self, batch: Any, origin: Origin | None) -> Iterator[None]:
         if self._closed:
             raise RuntimeError("This monitor is closed. Make another, and give it the state_dict of this one.")
         with self._run.together():
             self._run.skipper.begin()
             if self._due(self._every):
-                self._run.begin(batch)
+                self._run.begin(batch, origin)
         self._capturing = True
         try:
             yield

@@ -142,7 +142,7 @@ def test_a_folders_name_is_not_taken_for_a_pattern():
 
 def several():
     options = {"include": "net.0"}, {"exclude": "net.0", "name": "rest"}, {}
-    return [PerGradCallback(sample_id=2, strict=True, **each) for each in options]
+    return [PerGradCallback(strict=True, **each) for each in options]
 
 
 def test_several_callbacks_each_have_their_numbers_tags_and_folder():

@@ -1,0 +1,185 @@
+"""Driving a `Monitor` from one `train` of a transformers `Trainer`.
+
+Its callbacks see neither batches nor losses, so some of its methods are shadowed on the Trainer's own objects.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pergrad.execute.options import Reduction
+from lightning_pergrad.integration.accelerated import BatchOrigins
+from lightning_pergrad.integration.identity import base_indices
+from lightning_pergrad.integration.reporters import TrainerReporters
+from lightning_pergrad.monitor import reductions
+from lightning_pergrad.monitor.guard import MEASURE, WRITE
+from lightning_pergrad.monitor.loop import Monitor
+from lightning_pergrad.reporting import formats
+from lightning_pergrad.reporting.loggers import Events
+
+_IDENTIFY = "identify samples"
+_SUPPORTED = ("NO", "FSDP", "MULTI_")
+
+
+def obstacle(trainer: Any) -> str | None:
+    """What keeps this Trainer's gradients from being measured, apart from its model."""
+    if trainer is None:
+        return "a loop that is not a transformers.Trainer"
+    if not (kind := trainer.accelerator.distributed_type.value).startswith(_SUPPORTED):
+        return str(kind).replace("DEEPSPEED", "DeepSpeed")
+    if getattr(getattr(trainer.accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
+        return "tensor, context or sequence parallelism"
+    return None
+
+
+class Training(Monitor):
+    """Counts steps as the Trainer's logs do, from 1."""
+
+    def __init__(
+        self, trainer: Any, callback: object, log_dir: Any, log_every_n_steps: int | None, **settings: Any
+    ) -> None:
+        self._trainer, self._callback, self._infers = trainer, callback, "reduction" not in settings
+        self.reporters = TrainerReporters(trainer)
+        loggers: list[Any] = [self.reporters]
+        writer, args = self.reporters.writer(), trainer.args
+        if log_dir is None and args.push_to_hub:  # The Hub gets all of `output_dir` but such names.
+            log_dir = os.path.join(args.output_dir, "_logs")
+        if writer is not None:
+            loggers.append(Events(writer.get_logdir(), writer))
+        log_dir = log_dir or (args.output_dir if writer is None else writer.get_logdir())
+        every = log_every_n_steps or int(trainer.state.logging_steps) or 500
+        super().__init__(trainer.model_wrapped, log_dir, log_every_n_steps=every, loggers=loggers, **settings)
+        self._shadows = contextlib.ExitStack()
+        self._origins = BatchOrigins(self._run.settings.format)
+        #: What `compute_loss` last gave in this training step.
+        self._computed: Any = None
+
+    def start(self, loader: Any, checkpoint: str | None) -> None:
+        trainer, guard = self._trainer, self._run.guard
+        if checkpoint is not None and (path := Path(checkpoint, self._file)).exists():
+            with guard("continue the checkpoint's statistics"):
+                self.load_state_dict(torch.load(path, weights_only=True))
+        with guard(_IDENTIFY):
+            self._origins.follow(loader)
+            if (folder := self._run.reports.outputs.folder) is not None:
+                folder.base_indices = base_indices(trainer.train_dataset)
+        self._shadow(trainer, "get_resumed_dataloader", self._resume_loader)
+        self._shadow(trainer, "get_batch_samples", self._fetch)
+        self._shadow(trainer, "training_step", self._train_on)
+        self._shadow(trainer, "compute_loss", self._compute)
+        self._shadow(trainer.accelerator, "backward", self._backward)
+        # The reporters end their runs in their own `on_train_end`, which comes before ours.
+        self._shadow(trainer.callback_handler, "on_train_end", self._end)
+
+    def _shadow(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        if (method := getattr(owner, name, None)) is None:
+            return
+        was_own = name in vars(owner)
+
+        @functools.wraps(method)
+        def shadow(*args: Any, **kwargs: Any) -> Any:
+            if self._callback not in self._trainer.callback_handler.callbacks:
+                self.stop(alone=True)
+            if self._closed:
+                return method(*args, **kwargs)
+            try:
+                return function(method, *args, **kwargs)
+            except BaseException:
+                with contextlib.suppress(Exception):  # It must not take the place of the one that is on its way up.
+                    self.stop(alone=True)
+                raise
+
+        def restore() -> None:
+            if vars(owner).get(name) is shadow:  # Otherwise another has shadowed it since, and calls it.
+                setattr(owner, name, method) if was_own else delattr(owner, name)
+
+        setattr(owner, name, shadow)
+        self._shadows.callback(restore)
+
+    def _due(self, every: int) -> bool:
+        return every > 0 and self._step % every == 0
+
+    def begin_epoch(self) -> None:
+        self._origins.begin_epoch()
+
+    def _resume_loader(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loader = method(*args, **kwargs)
+        with self._run.guard(_IDENTIFY):
+            self._origins.follow(loader)
+        return loader
+
+    def _fetch(self, method: Callable[..., Any], epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        def note(batch: Any) -> Any:
+            with self._run.guard(_IDENTIFY):
+                self._origins.note(batch)
+            return batch
+
+        self._origins.begin_step()
+        return method(map(note, epoch_iterator), *args, **kwargs)
+
+    def _train_on(self, method: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._step, origin = self._trainer.state.global_step + 1, None
+        with self._run.guard(_IDENTIFY):
+            origin = self._origins.take(inputs)
+        with self._capture(inputs, origin):
+            result = method(model, inputs, *args, **kwargs)
+        self._computed = None
+        if self._trainer.accelerator.sync_gradients:
+            self.step()
+        return result
+
+    def _compute(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        self._computed = result if self._run.is_measuring else None
+        return result
+
+    def _backward(self, method: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._run.is_measuring:
+            with self._run.guard(MEASURE):
+                watched, reduction = self._as_written(loss)
+                self._run.watch(watched, 1.0, reduction if self._infers else None)
+        return method(loss, *args, **kwargs)
+
+    def _as_written(self, loss: Tensor) -> tuple[Tensor, Reduction]:
+        """The Trainer divides a micro-batch's mean by their number. A loss that it leaves has been divided already."""
+        if isinstance(self._computed, Tensor) and reductions.is_quotient(loss, self._computed):
+            return self._computed, "mean"
+        # That is, unless the model takes `num_items_in_batch` and ignores it.
+        return loss, reductions.undivided(reductions.terms_of(loss)) or "step_mean"
+
+    def report(self) -> None:
+        """Collective."""
+        if self._every and not self._closed:
+            with self._run.together():
+                self._run.report()
+
+    @property
+    def _file(self) -> str:
+        return f"{formats.label(self._run.settings.name)}.pt"
+
+    def save(self) -> None:
+        """Put the running statistics in the checkpoint that has just been saved."""
+        folder = Path(self._trainer.args.output_dir, f"checkpoint-{self._trainer.state.global_step}")
+        if folder.is_dir():
+            with self._run.guard(WRITE), formats.atomically(folder / self._file, "wb") as file:
+                torch.save(self.state_dict(), file)
+
+    def _end(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.stop(alone=False)
+        return method(*args, **kwargs)
+
+    def stop(self, alone: bool) -> None:
+        """Write what is left, and give the Trainer back its methods. Collective, unless this rank stops `alone`."""
+        try:
+            self._close(alone)
+            self.reporters.add_to_history()
+        finally:
+            self._shadows.close()
+            self._origins.close()
+            self._computed = None
