@@ -34,7 +34,8 @@ def error(model, x, y):
     step = contenders.ours(model, functools.partial(torch.autocast, x.device.type, torch.bfloat16))
     norms, chosen = [step(x, y) for _ in range(3)][-1], [0, 1, len(x) - 1]
     model.zero_grad()
-    grads = (torch.autograd.grad(loss(model(x[[k]]), y[[k]]), list(model.parameters())) for k in chosen)
+    eager = getattr(model, "_orig_mod", model)
+    grads = (torch.autograd.grad(loss(eager(x[[k]]), y[[k]]), list(model.parameters())) for k in chosen)
     want = torch.stack([torch.nn.utils.get_total_norm(grad) for grad in grads])
     model.train()
     return [f"{float((norms[chosen] / want - 1).abs().max()):.1%}"]
@@ -60,7 +61,7 @@ def in_a_loop(model, x, y):
     return f"{1000 * plain:.1f} ms", *(f"{ratio:.2f}" for ratio in (ours / plain, our_busy / busy, our_count / count))
 
 
-def in_a_trainer(model, x, y, compiled=False):
+def in_a_trainer(model, x, y):
     with tempfile.TemporaryDirectory() as folder:
         trainer = L.Trainer(
             accelerator=x.device.type,
@@ -73,7 +74,7 @@ def in_a_trainer(model, x, y, compiled=False):
             **trial.QUIET,
         )
         batches = DataLoader([(x, y)] * 1000, batch_size=None)
-        cost = measure_cost(trainer, trial.Task(torch.compile(model) if compiled else model, fused=True), batches)
+        cost = measure_cost(trainer, trial.Task(model, fused=True), batches)
     return f"{cost.time:.2f}", f"{cost.memory or torch.nan:.2f}"
 
 
@@ -84,14 +85,17 @@ COLUMNS = {
 }
 
 
-def row(name, device, full):
+def row(name, device, full, compiled=False):
     torch.manual_seed(0)
     with torch.device(device):
-        model, x, y = FULL_SIZE[name](full)
-    cells, start = [name], time.monotonic()
+        model, x, y = FULL_SIZE[name](full, depth=4) if compiled else FULL_SIZE[name](full)
+    cells, start = [f"{name}, 4 layers, compiled" if compiled else name], time.monotonic()
     for measure, columns in COLUMNS.items():
+        if compiled and measure is in_a_loop:
+            cells += [""] * len(columns)
+            continue
         try:
-            cells += measure(copy.deepcopy(model), x, y)
+            cells += measure(torch.compile(copy.deepcopy(model)) if compiled else copy.deepcopy(model), x, y)
         except Exception as failure:
             logging.exception(name)
             cells += [f"failed ({type(failure).__name__})"] * len(columns)
@@ -101,7 +105,8 @@ def row(name, device, full):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--models", nargs="+", default=list(FULL_SIZE), choices=list(FULL_SIZE))
+    parser.add_argument("--models", nargs="*", default=list(FULL_SIZE), choices=list(FULL_SIZE))
+    parser.add_argument("--compiled", nargs="*", default=["GPT-2 small"], choices=["GPT-2 small", "BERT-base"])
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument("--rehearse", action="store_true", help="try this script on a CPU, with narrow models")
     options = parser.parse_args()
@@ -111,7 +116,9 @@ def main():
     failed = not options.no_tests and subprocess.run(tests).returncode
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    rows = [row(name, "cpu" if options.rehearse else "cuda", not options.rehearse) for name in options.models]
+    place = "cpu" if options.rehearse else "cuda", not options.rehearse
+    rows = [row(name, *place) for name in options.models]
+    rows += [row(name, *place, compiled=True) for name in options.compiled]
     hardware = "narrow models on a CPU" if options.rehearse else torch.cuda.get_device_name()
     outcome = "were not run" if options.no_tests else "FAILED" if failed else "passed"
     print(f"\ntorch {torch.__version__}, {hardware}, bf16. The tests {outcome}.\n")

@@ -23,19 +23,21 @@ def _language_model(model, size, length):
     return Logits(model, use_cache=False), *torch.randint(1, model.config.vocab_size, (2, size, length))
 
 
-def gpt2(full=False):
+def gpt2(full=False, depth=12):
     narrow = {} if full else {"vocab_size": _WORDS, "n_embd": 16, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
-    config = hf.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **narrow)
+    config = hf.GPT2Config(n_layer=depth, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **narrow)
     return _language_model(hf.GPT2LMHeadModel(config), *((8, 1024) if full else (8, 12)))
 
 
-def llama():
-    config = hf.LlamaConfig(vocab_size=_WORDS, num_hidden_layers=16, num_key_value_heads=1, **_NARROW)
+def llama(depth=16):
+    config = hf.LlamaConfig(vocab_size=_WORDS, num_hidden_layers=depth, num_key_value_heads=1, **_NARROW)
     return _language_model(hf.LlamaForCausalLM(config), 8, 12)
 
 
-def bert(full=False):
-    config = hf.BertConfig(**_NO_DROPOUT, **({} if full else {"vocab_size": _WORDS, **_NARROW}))
+def bert(full=False, depth=12):
+    config = hf.BertConfig(
+        num_hidden_layers=depth, **_NO_DROPOUT, **({} if full else {"vocab_size": _WORDS, **_NARROW})
+    )
     tokens = torch.randint(1, config.vocab_size, (32, 128) if full else (8, 12))
     return Logits(hf.BertForSequenceClassification(config)), tokens, torch.randint(2, tokens.shape[:1])
 

@@ -71,6 +71,8 @@ def in_a_trainer(contender, model, x, y, precision, interval, compiled=False, fu
     """The same for a real Trainer, which runs as a coroutine so that it can take turns with another."""
     from greenlet import getcurrent, greenlet
 
+    # An option without effect gives each Trainer graphs of its own, so that each pays for compiling them.
+    options = {"comment_origin": bool(contender)}
     caller, folder = getcurrent(), tempfile.TemporaryDirectory()
     ours = [PerGradCallback(strict=True, **TRAINERS[contender][0])] if contender else []
 
@@ -89,7 +91,11 @@ def in_a_trainer(contender, model, x, y, precision, interval, compiled=False, fu
         **QUIET,
     )
     loader = DataLoader(Subset(TensorDataset(x.cpu(), y.cpu()), list(range(len(x))) * 200), len(x))
-    fit = greenlet(lambda: folder and trainer.fit(Task(torch.compile(model) if compiled else model, fused), loader))
+    fit = greenlet(
+        lambda: (
+            folder and trainer.fit(Task(torch.compile(model, options=options) if compiled else model, fused), loader)
+        )
+    )
 
     def step():
         fit.switch()

@@ -41,13 +41,22 @@ class PerExampleFallback:
             for output, meta in enumerate(self.outputs)
         ]
         with self.peeking(self.node):
-            results = run_backward(self.node, self._materialised(given)) if self.is_custom else self.node(*given)
+            results = self._run_custom(given) if self.is_custom else self.node(*given)
         results = results if isinstance(results, tuple | list) else [results]
         zero = next(iter(grads.values())).new_zeros(())
         return [
             zero.expand(math.prod(shape)) if (grad := results[index]) is None else _flat(grad, shape)
             for index, shape in zip(self.indices, self.shapes, strict=True)
         ]
+
+    def _run_custom(self, given: list[Tensor | None]) -> Any:
+        """A node does not tell whether it wants zeros for the gradients that it lacks, as most do, or `None`."""
+        try:
+            return run_backward(self.node, self._materialised(given))
+        except (TypeError, AttributeError):
+            if all(grad is not None for grad in given):
+                raise
+            return run_backward(self.node, given)
 
     def _materialised(self, given: list[Tensor | None]) -> list[Tensor | None]:
         return [

@@ -119,3 +119,19 @@ def test_a_registered_rule_takes_the_place_of_the_fallback():
 def test_register_rule_refuses_a_module_class():
     with pytest.raises(TypeError, match="Function classes or node names"):
         register_rule(nn.Linear)
+
+
+def test_a_function_that_wants_none_for_an_output_without_a_gradient():
+    class Two(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(x, None)
+            return x * weight, x.sum(1)
+
+        @staticmethod
+        def backward(ctx, grad, other):
+            x, unused = ctx.saved_tensors
+            return None, (grad * x).sum(0) if other is None else other * unused
+
+    assert_exact(Net(lambda m, x: Two.apply(x, m.w)[0], w=torch.randn(3)), (torch.randn(4, 3),), slow=True)

@@ -110,3 +110,14 @@ def test_no_synchronisation():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert monitor.last.variance > 0
+
+
+def test_inside_cuda_graphs():
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(32, 64), nn.LayerNorm(64), nn.GELU(), nn.Linear(64, 8)).cuda()
+    compiled, skips = torch.compile(oracle.squares, mode="reduce-overhead"), torch._dynamo.utils.counters["inductor"]
+    for _ in range(5):
+        batch = (torch.randn(6, 12, 32, device="cuda"),)
+        want = oracle.norms_of(oracle.per_example(model, batch))
+        oracle.assert_close(oracle.measure(model, batch, compiled).param_norms, want, 1e-3)
+    assert not skips["cudagraph_skips"]
