@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_pergrad.api.capture import Step, capture
     from lightning_pergrad.api.jacobian import jacobian
-    from lightning_pergrad.api.verify import verify
-    from lightning_pergrad.factors import Outer, Scattered
+    from lightning_pergrad.api.results import Results
+    from lightning_pergrad.api.verify import Verification, VerifiedParameter, verify
+    from lightning_pergrad.factors import Factor, Outer, Scattered
     from lightning_pergrad.integration.callback import PerGradCallback
     from lightning_pergrad.monitor.loop import Monitor
     from lightning_pergrad.monitor.losses import record_losses
@@ -19,15 +20,19 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Decline",
+    "Factor",
     "Measurement",
     "Monitor",
     "NoiseScale",
     "Outer",
     "Outlier",
     "PerGradCallback",
+    "Results",
     "Scattered",
     "Step",
     "Use",
+    "Verification",
+    "VerifiedParameter",
     "capture",
     "jacobian",
     "keeps_examples_apart",
@@ -39,15 +44,19 @@ __all__ = [
 # Names load on first use, so that a plain loop never imports Lightning, and TensorBoard never imports torch.
 _HOMES = {
     "Decline": "rules",
+    "Factor": "factors",
     "Measurement": "monitor.measurement",
     "Monitor": "monitor.loop",
     "NoiseScale": "tracking.noise_scale",
     "Outer": "factors",
     "Outlier": "tracking.outliers",
     "PerGradCallback": "integration.callback",
+    "Results": "api.results",
     "Scattered": "factors",
     "Step": "api.capture",
     "Use": "rules",
+    "Verification": "api.verify",
+    "VerifiedParameter": "api.verify",
     "capture": "api.capture",
     "jacobian": "api.jacobian",
     "keeps_examples_apart": "ownership.declared",

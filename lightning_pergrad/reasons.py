@@ -55,7 +55,7 @@ class Cause(enum.Enum):
     )
     UNWATCHED = (
         "its gradient came from a backward pass or an operation that was not followed. Watch every loss that is "
-        "backpropagated, or exclude it"
+        "backpropagated (under a Trainer, use manual_backward), or exclude it"
     )
     TAKEN = (
         "its gradient was there before the measured backward passes, or another optimizer took it first. Zero the "

@@ -20,7 +20,7 @@ from lightning_pergrad.reasons import Cause, Reason
 
 
 @dataclass(frozen=True)
-class Row:
+class VerifiedParameter:
     """The verdict on one parameter."""
 
     parameter: str
@@ -33,7 +33,9 @@ class Row:
 
 @dataclass(frozen=True)
 class Verification:
-    rows: tuple[Row, ...]
+    """What `verify` found: a row for each parameter, and the ways in which examples influence each other."""
+
+    rows: tuple[VerifiedParameter, ...]
     coupled: tuple[str, ...]
 
     @property
@@ -128,13 +130,15 @@ def compare(
     rows = []
     for row, name in enumerate(names):
         if name not in measured:
-            rows.append(Row(name, "", None, f"not covered: {result.uncovered.get(name, 'no reason was given')}"))
+            rows.append(
+                VerifiedParameter(name, "", None, f"not covered: {result.uncovered.get(name, 'no reason was given')}")
+            )
             continue
         gaps = (got - want)[:, row].abs().amax(1) / scales[row]
         error = float(torch.maximum(gaps[0], gaps[1] / lengths[row]))
         exact = error <= _tolerance(result.dtype, tensors[name])
         method = f"fallback ({', '.join(sorted(slow))})" if (slow := result.slow.get(name)) else "rule"
-        rows.append(Row(name, method, error, "exact" if exact else "unproven" if coupled else "WRONG"))
+        rows.append(VerifiedParameter(name, method, error, "exact" if exact else "unproven" if coupled else "WRONG"))
     return Verification(tuple(rows), tuple(sorted(map(str, coupled))))
 
 

@@ -43,15 +43,15 @@ def hooked_leaves(plan: Plan, nodes: Sequence[Any], in_batch: bool) -> Iterator[
     Only a leaf's own node outlasts a batch, so the others need a look only if hooks were added `in_batch`.
     """
     for site in (*plan.uses, *plan.graphs) if in_batch else ():
-        if _has_foreign_hooks(nodes[site.place].register_hook):
+        if has_foreign_hooks(nodes[site.place].register_hook):
             yield from (leaf for route in site.routes for leaf in route.leaves)
     for place, leaves in plan.chains.items() if in_batch else ():
-        if _has_foreign_hooks(nodes[place].register_hook) or _has_foreign_hooks(nodes[place].register_prehook):
+        if has_foreign_hooks(nodes[place].register_hook) or has_foreign_hooks(nodes[place].register_prehook):
             yield from leaves
-    yield from (leaf for place, leaf in plan.leaves.items() if _has_foreign_hooks(nodes[place].register_prehook))
+    yield from (leaf for place, leaf in plan.leaves.items() if has_foreign_hooks(nodes[place].register_prehook))
 
 
-def _has_foreign_hooks(register: Callable[[Any], Any]) -> bool:
+def has_foreign_hooks(register: Callable[[Any], Any]) -> bool:
     """A handle shows all of a node's Python hooks of its kind."""
     handle = register(print)
     hooks = handle.hooks_dict_ref()

@@ -6,7 +6,9 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_pergrad.execute.checks import CheckSchedule
 from lightning_pergrad.execute.forward import ForwardTrace
+from lightning_pergrad.execute.grad_hooks import GradHooks, find_grad_hooks
 from lightning_pergrad.execute.graphs import GraphHistory
+from lightning_pergrad.execute.model import MeasuredModel
 
 
 class ModelHistory:
@@ -16,6 +18,7 @@ class ModelHistory:
         self.checks, self.graphs = CheckSchedule(), GraphHistory()
         #: The parameters whose nodes had other people's hooks when that was last looked into.
         self.hooked: frozenset[str] = frozenset()
+        self.grad_hooks = GradHooks.NONE
         self._next_hook = -1
         #: Whether others have added hooks of any kind since that was looked into, and whether in this batch.
         self._new_hooks, self.hooks_in_batch = True, False
@@ -56,6 +59,14 @@ class ModelHistory:
         self.checks.begin_step()
         self.before_own_hooks()
         self.hooks_in_batch = False
+
+    def look_for_grad_hooks(self, model: MeasuredModel) -> GradHooks:
+        """Between batches. The model is searched only if it had some, or if hooks have been added since."""
+        self.before_own_hooks()
+        if self._new_hooks or self.grad_hooks:
+            self.grad_hooks = find_grad_hooks(model)
+        self.after_own_hooks()
+        return self.grad_hooks
 
     def before_own_hooks(self) -> None:
         """Every hook of any kind takes a number from one counter, which so tells whether others have added any."""

@@ -12,6 +12,7 @@ from lightning_pergrad.execute.accumulator import NormAccumulator
 from lightning_pergrad.execute.arrivals import GradientHooks, hooked_leaves
 from lightning_pergrad.execute.backward import BackwardPass, PassContext
 from lightning_pergrad.execute.forward import ForwardTrace
+from lightning_pergrad.execute.grad_hooks import may_reduce
 from lightning_pergrad.execute.history import ModelHistory
 from lightning_pergrad.execute.model import MeasuredModel
 from lightning_pergrad.execute.saved import peeking
@@ -142,7 +143,8 @@ class PassPlanner:
             accumulator.keep(name for name, leaf in leaves.items() if len(reads.get(id(leaf), ())) > is_inner)
         watched = checker.names.intersection(leaves)
         if accumulator.options.totals:
-            staying = {} if _may_reduce() or not accumulator.options.defers else _left_in_grad(leaves)
+            may_change = history.grad_hooks or history.hooks_in_batch or may_reduce()
+            staying = {} if may_change or not accumulator.options.defers else _left_in_grad(leaves)
             accumulator.read_grads_later(staying)
             watched.update(leaves.keys() - staying.keys())
         for name in watched:
@@ -154,10 +156,6 @@ class PassPlanner:
             self._expect(arrivals)
 
 
-def _may_reduce() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def _left_in_grad(leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The leaves whose `.grad` will hold this pass's gradient and nothing else."""
-    return {name: leaf for name, leaf in leaves.items() if leaf.grad is None and not leaf._post_accumulate_grad_hooks}
+    return {name: leaf for name, leaf in leaves.items() if leaf.grad is None}

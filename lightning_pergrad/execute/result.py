@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.execute.checks import Findings
+from lightning_pergrad.execute.grad_hooks import GradHooks
 from lightning_pergrad.execute.losses import ExampleLosses
 from lightning_pergrad.execute.tables import index_of
 from lightning_pergrad.reasons import Cause, Reason
@@ -71,6 +72,8 @@ class BatchResult:
     loss_scale: Tensor | None
     #: Whether the loss depends on the batch's data, and not on noise alone.
     read_batch: bool
+    #: With any, `.grad` may not be the sum of the shares, and there are `sq_totals`.
+    grad_hooks: GradHooks
     #: With `Options.features`, a sketch of the last layer's input, `[size, k]`.
     features: Tensor | None
     losses: ExampleLosses

@@ -24,6 +24,7 @@ _EXITS = frozenset(
 )
 _OWN = ("aten", "prim", "prims", "profiler")
 _TRUSTED = frozenset({"torch", "numpy", "optree", *sys.stdlib_module_names})
+_ORIGINAL = "_pergrad_original"
 _RAW_KERNEL = "its backward hands memory to a kernel that PyTorch does not see"
 
 
@@ -38,7 +39,10 @@ class _Context:
 
 def _copied(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.detach().clone().requires_grad_(value.requires_grad)
+        clone = value.detach().clone().requires_grad_(value.requires_grad)
+        if isinstance(value, torch.nn.Parameter) and not value._backward_hooks:
+            vars(clone)[_ORIGINAL] = value
+        return clone
     if type(value) in (list, tuple):
         return type(value)(map(_copied, value))
     if type(value) is dict:
@@ -84,7 +88,15 @@ class _PlainTorchOnly(TorchFunctionMode):
             raise Unmeasurable(Cause.UNSAFE_BACKWARD, _RAW_KERNEL)
         if getattr(func, "__name__", "") == "__set__":
             raise Unmeasurable(Cause.UNSAFE_BACKWARD, "its backward assigns to a tensor's data or gradient")
-        return func(*args, **(kwargs or {}))
+        return (_grad if func is torch.autograd.grad else func)(*args, **(kwargs or {}))
+
+
+def _grad(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Tensor | None, ...]:
+    """A backward that runs its block again reads the block's own parameters, and asks for their copies' gradients."""
+    originals = [getattr(tensor, _ORIGINAL, tensor) for tensor in inputs]
+    options["allow_unused"] = True
+    grads = torch.autograd.grad(outputs, [*inputs, *originals], **options)
+    return tuple(other if own is None else own for own, other in zip(grads, grads[len(inputs) :], strict=False))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The life of one measured batch: follow the forward pass, run each backward pass's plan, leave nothing behind."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -60,6 +61,8 @@ class Session:
         self.size, self.is_open, self.passes = size, False, 0
         self._model, self._history, self._listener = model, history, listener
         self._names = model.tensors.keys() if names is None else names
+        self._grad_hooks = history.look_for_grad_hooks(model)
+        options = dataclasses.replace(options, totals=True) if self._grad_hooks else options
         self._accumulator = NormAccumulator(size, options, history.checks.cancelling)
         self._arrivals = GradientHooks(self._arrive, self._accumulator.fail)
         self._trace: ForwardTrace | None = None
@@ -321,6 +324,7 @@ class Session:
                 coupling=self._coupling,
                 loss_scale=self._loss_scale,
                 read_batch=self._read_batch,
+                grad_hooks=self._grad_hooks,
                 features=self._features,
                 losses=self._losses,
             )

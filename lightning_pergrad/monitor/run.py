@@ -173,7 +173,10 @@ class Run:
             session.close()
             self._current = None
             if (result := micro.end()) and not micro.is_watched:
-                self.guard.warn("a backward pass ran without monitor.watch(loss), and was not measured.")
+                self.guard.warn(
+                    "a backward pass ran without monitor.watch(loss), or under a Trainer without manual_backward, "
+                    "and was not measured."
+                )
             self._progress.reach(Stage.BACKWARD if result or session.passes else Stage.BATCH)
             if result and self._is_empty:
                 self._window.add_stray(NamedValues(result.names, result.sq_norms[:, 0]))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pergrad.execute.grad_hooks import GradHooks
 from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.monitor.losses import LossTable, tabulate_losses
 from lightning_pergrad.monitor.parameters import ParameterIndex
@@ -155,12 +156,13 @@ def count_elements(index: ParameterIndex, names: frozenset[str]) -> int:
 
 def _totals(step: RankStep) -> tuple[NamedValues, Reason | None]:
     """Where a hook may have changed `.grad`, the gradient's norms were taken as it arrived, one pass at a time."""
-    if not (step.hooked and step.parts):
+    if not step.parts:
         return step.totals, None
-    result = step.parts[0].result
-    if len(step.parts) > 1 or step.copies or result.sq_totals is None:
-        return step.totals, Reason(Cause.CHANGED_IN_BACKWARD)
-    return NamedValues(result.names, result.sq_totals), None
+    result = step.parts[-1].result
+    if result.grad_hooks and result.sq_totals is not None and len(step.parts) == 1 and not step.copies:
+        return NamedValues(result.names, result.sq_totals), None
+    changed = step.hooked or result.grad_hooks is GradHooks.ON_GRAD or not set(result.names) <= set(step.totals.names)
+    return step.totals, Reason(Cause.CHANGED_IN_BACKWARD) if changed else None
 
 
 def _by_example(part: Part, sq_shares: Array | float, weight: Array) -> Array:

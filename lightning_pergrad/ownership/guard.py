@@ -239,6 +239,11 @@ class CallGuard(TorchFunctionMode):
         if func in _BACKWARD:
             with tracer.paused():
                 return self._on_backward(run, tensors)
+        if is_transforming():  # Under `torch.func` the call has wrappers, and only its operators have the tensors.
+            self.states.retire()
+            self.nodes.lose_count()
+            with _AS_IS if self.watchful else tracer.running():
+                return run()
         self._before_tracing(func, tensors, kwargs)
         before = [tracer.labels[tensor] for tensor in tensors]
         activity, self._is_tracing = tracer.begin_activity(), True

@@ -221,9 +221,9 @@ def collectives_are_few_and_small():
 
 @scenario
 def a_rank_that_fails_hangs_nobody():
-    for owner, name in [(batches, "batch_size_of"), (assembly, "tabulate")]:
+    for owner, name in [(batches.BatchReader, "ids"), (assembly, "tabulate")]:
         task = Task()
-        with mock.patch.object(owner, name, side_effect=MemoryError if RANK else getattr(owner, name)):
+        with mock.patch.object(owner, name, autospec=True, side_effect=MemoryError if RANK else getattr(owner, name)):
             steps = train(task, loader(48), PerGradCallback())
         seen = everyones(dict(task.batches))[0]
         assert RANK or len(steps) == 3
