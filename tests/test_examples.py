@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,10 +7,13 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 from torch.utils.data import DataLoader
 
-from examples import cnn, finetune_gpt2, plain_loop, wgan_gp
+from examples import cnn, finetune_gpt2, finetune_lora, graph_classifier, plain_loop, wgan_gp
 from lightning_pergrad import PerGradCallback
+from lightning_pergrad.reporting import formats
 from tests import oracle
 from tests.training import trainer
+
+pytestmark = pytest.mark.filterwarnings("error:pergrad. could not")
 
 
 @pytest.fixture
@@ -44,6 +49,19 @@ def test_the_gpt2_example(tiny_gpt2):
     last = finetune_gpt2.main(tiny_gpt2, steps=6).last
     assert_measured(last, 8)
     assert len(last.sample_ids) == 8
+
+
+def test_the_lora_example_measures_each_document_apart(tiny_gpt2):
+    last = finetune_lora.main(tiny_gpt2, steps=7).last
+    assert_measured(last, 8)
+    assert len(set(last.sample_ids.tolist())) == 8
+    assert [why for why in last.coupled if "mean over targets" not in why] == []
+
+
+def test_the_graph_example_finds_its_wrong_labels():
+    assert_measured(graph_classifier.main(epochs=4).last, 32)
+    rows = list(formats.read_samples(next(Path().rglob("samples.csv"))))
+    assert sorted(int(row["sample"]) for row in rows[:3]) == graph_classifier.MISLABELLED
 
 
 def test_gpt2_with_padding_and_its_own_mean_over_tokens_matches_the_oracle(tiny_gpt2):

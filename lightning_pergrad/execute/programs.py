@@ -43,6 +43,8 @@ class _Recorder(TorchFunctionMode):
         if func not in IDLE and self.is_faithful and not (func is with_triton and result is None):
             nested = [*kwargs.values(), *(item for arg in args if isinstance(arg, list | tuple) for item in arg)]
             is_simple = isinstance(result, Tensor) and not any(isinstance(value, Tensor) for value in nested)
+            # A tensor from NumPy that a call hands back as it is would pass for that call's result.
+            is_simple &= all(any(arg is known for known in self.tensors) for arg in args if isinstance(arg, Tensor))
             self.is_faithful = is_simple and len(self.calls) < _LONGEST
             self.calls.append((func, args, kwargs))
             self.tensors.append(result)

@@ -169,3 +169,13 @@ def test_a_penalty_in_an_empty_micro_batch_is_no_examples_gradient():
     with pytest.warns(UserWarning, match="no variance"):
         steps = fit(task, [torch.randn(0, 5), torch.randn(4, 5)], PerGradCallback(), accumulate_grad_batches=2)
     assert (len(steps[0].norms), steps[0].variance) == (4, None)
+
+
+def test_the_same_ragged_batch_step_after_step():
+    net, x, owner = nn.Linear(3, 2), torch.randn(6, 3), torch.tensor([0, 0, 0, 1, 2, 2])
+    want = torch.stack([norm(net, net(x[owner == k]).square().sum()) for k in range(3)])
+    for _ in range(8):
+        net.zero_grad()
+        with capture(net, x, examples=lambda x: {x: owner}, reduction="sum") as step:
+            step.backward(net(x).square().sum())
+        oracle.assert_close(step.norms, want)
