@@ -13,15 +13,17 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 EPOCHS = {"digits": 30, "fashion": 15}
 
 
-def load(name, count=20_000):
+def load(name, count=20_000, part="train"):
     """Images `[N, 1, H, W]` from 0 to 1, and labels."""
     if name == "digits":
         digits = load_digits()
         return torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target)
     if not FASHION.exists():
         raise SystemExit("Fashion-MNIST is missing: apt-get install dataset-fashion-mnist")
-    pixels = np.frombuffer(gzip.decompress((FASHION / "train-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16)
-    labels = np.frombuffer(gzip.decompress((FASHION / "train-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8)
+    pixels = np.frombuffer(
+        gzip.decompress((FASHION / f"{part}-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16
+    )
+    labels = np.frombuffer(gzip.decompress((FASHION / f"{part}-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8)
     return torch.tensor(pixels.reshape(-1, 1, 28, 28)[:count]) / 255, torch.tensor(labels[:count]).long()
 
 

@@ -1,132 +1,192 @@
-"""How well the sample score finds planted faults, beside mean loss, area under the margin and cleanlab.
+"""What the sample table finds of planted faults, beside the mean loss and cleanlab's Datalab, and what acting gains.
 
 python -m benchmarks.suspects
 """
 
 import argparse
-import itertools
-import logging
-import tempfile
+import contextlib
+import functools
+import io
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
-import lightning as L
 import numpy as np
 import torch
 import torch.nn.functional as F
-from cleanlab.rank import get_label_quality_scores
+from cleanlab import Datalab
+from joblib import Memory
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import roc_auc_score
-from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.images import EPOCHS, classifier, load, print_table
-from lightning_pergrad import PerGradCallback
-from lightning_pergrad.reporting.formats import read_samples
+from benchmarks import faults
+from benchmarks.images import print_table
+from lightning_pergrad import Monitor
 
-METHODS = ("score", "mean loss", "AUM", "cleanlab", "mean norm")
-FAULTS = ("labels", "inputs", "both")
-
-
-class Task(L.LightningModule):
-    """An ordinary training step. The sums that it keeps are for the baselines, and the callback does not see them."""
-
-    def __init__(self, net, count):
-        super().__init__()
-        self.net, self.losses, self.margins = net, torch.zeros(count), torch.zeros(count)
-
-    def training_step(self, batch):
-        logits = self.net(batch[0])
-        self.latest = logits.detach()
-        return F.cross_entropy(logits, batch[1])
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        _, labels, index = batch
-        self.losses[index] += F.cross_entropy(self.latest, labels, reduction="none")
-        others = self.latest.scatter(1, labels[:, None], -torch.inf).amax(1)
-        self.margins[index] += self.latest.gather(1, labels[:, None])[:, 0] - others
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters())
+EPOCHS, BATCH = 10, 64
+MIXED = {"flipped": 0.03, "lookalike": 0.03, "rotated": 0.005, "foreign": 0.005, "duplicate": 0.01, "backdoor": 0.01}
+ISSUES = ("label", "outlier", "near_duplicate")
 
 
-def plant(images, labels, fault):
-    order, count = torch.randperm(len(labels)), len(labels)
-    flipped, noisy = torch.zeros(2, count, dtype=torch.bool)
-    flipped[order[: count // 10]] = fault != "inputs"
-    noisy[order[-(count // 50) :]] = fault != "labels"
-    labels = torch.where(flipped, (labels + torch.randint(1, 10, (count,))) % 10, labels)
-    return (
-        torch.where(noisy[:, None, None, None], torch.rand_like(images), images),
-        labels,
-        flipped.numpy(),
-        noisy.numpy(),
-    )
+class Setting(NamedTuple):
+    network: str
+    shares: dict
+    trigger: str = "square"
+    target: int = 1
+    augmented: bool = False
 
 
-def cross_validated(kind, images, labels, epochs):
-    """Out-of-sample probabilities from five more runs. Fewer epochs keep them from fitting the wrong labels."""
-    probabilities, folds = torch.empty(len(labels), 10), torch.randperm(len(labels)) % 5
-    for fold in range(5):
-        net, rest = classifier(kind, images.shape[-1]), torch.where(folds != fold)[0]
-        optimizer = torch.optim.Adam(net.parameters())
-        for index in (part for _ in range(epochs) for part in rest[torch.randperm(len(rest))].split(64)):
-            optimizer.zero_grad()
-            F.cross_entropy(net(images[index]), labels[index]).backward()
-            optimizer.step()
-        probabilities[folds == fold] = net(images[folds == fold]).detach().softmax(1)
-    return probabilities.numpy()
+SETTINGS = {
+    "MLP": Setting("mlp", MIXED),
+    "CNN": Setting("cnn", MIXED),
+    "MLP, crops and flips": Setting("mlp", MIXED, augmented=True),
+    "MLP, 20% flipped": Setting("mlp", {"flipped": 0.2, "noise": 0.02}),
+    "text": Setting("words", {"flipped": 0.1, "noise": 0.01, "duplicate": 0.02, "backdoor": 0.01}, "word"),
+}
+#: These run without Datalab and without training again.
+OTHERS = {
+    "MLP, checkered trigger": Setting("mlp", MIXED, "checkers", 6),
+    "MLP, line trigger": Setting("mlp", MIXED, "line", 8),
+    "MLP, clean": Setting("mlp", {}),
+    "text, clean": Setting("words", {}),
+}
 
 
-def experiment(data, kind, fault, seed):
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
+@functools.cache
+def source(is_text):
+    return faults.docstrings() if is_text else faults.fashion()
+
+
+def planted(setting, seed):
+    data = source(setting.network == "words")
     torch.manual_seed(seed)
-    warnings.simplefilter("ignore")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    images, labels, flipped, noisy = plant(*load(data), fault)
-    task = Task(classifier(kind, images.shape[-1]), len(labels))
-    with tempfile.TemporaryDirectory() as folder:
-        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        trainer = L.Trainer(
-            max_epochs=EPOCHS[data], callbacks=[PerGradCallback(strict=True)], default_root_dir=folder, **quiet
-        )
-        trainer.fit(task, DataLoader(TensorDataset(images, labels, torch.arange(len(labels))), 64, shuffle=True))
-        rows = sorted(read_samples(Path(folder, "pergrad/samples.csv")), key=lambda row: int(row["sample"]))
-    score, norm = (np.array([float(row[name]) for row in rows]) for name in ("score", "mean_norm"))
-    quality = get_label_quality_scores(labels.numpy(), cross_validated(kind, images, labels, EPOCHS[data] // 3))
-    scores = score, task.losses.numpy(), -task.margins.numpy(), -quality, norm
-    return dict(zip(METHODS, scores, strict=True)), flipped, noisy, np.array([row["cause"] == "input" for row in rows])
+    return faults.plant(data, setting.shares, setting.trigger, setting.target)
 
 
-def judge(score, planted, clean):
-    """AUROC, and precision at the true count, among the planted samples of one kind and the clean ones."""
-    score, truth = score[planted | clean], planted[planted | clean]
-    return roc_auc_score(truth, score), truth[np.argsort(-score)[: truth.sum()]].mean()
+def train(setting, x, y, test=None, epochs=EPOCHS, measured=False):
+    """The network, its test accuracy as a mean over the last three epochs, each sample's loss, and the monitor."""
+    net, accuracies, losses = faults.network(setting.network), [], torch.zeros(len(y))
+    optimizer = torch.optim.Adam(net.parameters(), fused=True)
+    monitor = Monitor(net, sample_id=2, strict=True) if measured else None
+    for epoch in range(epochs):
+        for ids in torch.randperm(len(y)).split(BATCH):
+            batch = faults.cropped_and_flipped(x[ids]) if setting.augmented else x[ids], y[ids], ids
+            optimizer.zero_grad()
+            with monitor.capture(batch) if monitor else contextlib.nullcontext():
+                loss = F.cross_entropy(logits := net(batch[0]), batch[1])
+                (monitor.watch(loss) if monitor else loss).backward()
+            losses[ids] += F.cross_entropy(logits.detach(), batch[1], reduction="none")
+            optimizer.step()
+            if monitor:
+                monitor.step()
+        if test is not None and epoch >= epochs - 3:
+            with torch.no_grad():
+                accuracies.append((net(test[0]).argmax(1) == test[1]).float().mean().item())
+    return net, np.mean(accuracies or np.nan), losses.numpy(), monitor
+
+
+def audit(setting, seed):
+    """One run: its sample table, mean losses, last hidden layer and test accuracy."""
+    data = planted(setting, seed)
+    net, accuracy, losses, monitor = train(setting, data.x, data.y, data.test, measured=True)
+    with monitor, torch.no_grad():
+        return monitor.samples().set_index("sample").sort_index(), losses, net[:-1](data.x).numpy(), accuracy
+
+
+def datalab(setting, seed, hidden):
+    """Its issues by the raw inputs and by the hidden layer, with predictions from five folds.
+
+    The folds train for a third of the epochs, which keeps them from fitting the wrong labels.
+    """
+    data = planted(setting, seed)
+    probs, folds = torch.empty(len(data.y), int(data.y.max()) + 1), torch.randperm(len(data.y)) % 5
+    for held in (folds == fold for fold in range(5)):
+        epochs = EPOCHS if setting.network == "words" else EPOCHS // 3
+        probs[held] = train(setting, data.x[~held], data.y[~held], epochs=epochs)[0](data.x[held]).detach().softmax(1)
+    raw = data.x.flatten(1).numpy()
+    if setting.network == "words":
+        raw = TfidfVectorizer(analyzer=list, dtype=np.float32).fit_transform(raw.tolist()).toarray()
+    found = []
+    for features in (raw, hidden):
+        lab = Datalab({"y": data.y.numpy()}, label_name="y", verbosity=0)
+        lab.find_issues(pred_probs=probs.numpy(), features=features, issue_types={name: {} for name in ISSUES})
+        found.append(lab.get_issues())
+    return found
+
+
+def retrained(setting, seed, kept):
+    data = planted(setting, seed)
+    return train(setting, data.x[kept], data.y[kept], data.test)[1]
+
+
+def judge(scores, bad, clean):
+    """AUROC, and precision at the true count, among the samples with one kind of fault and the clean ones."""
+    scores, truth = (
+        np.nan_to_num(np.asarray(scores, float))[np.append(clean, bad)],
+        np.repeat([0, 1], [len(clean), len(bad)]),
+    )
+    return roc_auc_score(truth, scores), truth[np.argsort(-scores, kind="stable")[: len(bad)]].mean()
+
+
+def named(is_named, bad):
+    """The share of the planted that are named, and of the named that are planted."""
+    hits = np.asarray(is_named)[bad].sum()
+    return hits / len(bad), hits / max(1, np.sum(is_named))
+
+
+def experiment(setting, seed, cached, with_peer):
+    """By kind of fault, the results of the table, the mean loss and Datalab. Then the figures of the whole run."""
+    data, (table, losses, hidden, accuracy) = planted(setting, seed), cached(audit)(setting, seed)
+    labs = cached(datalab, ignore=["hidden"])(setting, seed, hidden) if with_peer else []
+    clean, rows = np.setdiff1d(table.index, np.concatenate([[], *data.planted.values()])), {}
+    for kind, bad in data.planted.items():
+        if kind == "duplicate":
+            ours, loss = named(table["duplicate_of"].notna(), bad), (np.nan, np.nan)
+            theirs = [named(lab["is_near_duplicate_issue"], bad) for lab in labs]
+        else:
+            ours, loss = (judge(x, bad, clean) for x in (table["rarity" if kind == "backdoor" else "score"], losses))
+            theirs = [judge(-lab[f"{name}_score"], bad, clean) for lab in labs for name in ISSUES]
+        rows[kind] = ours, loss, max(theirs, key=sum, default=(np.nan, np.nan))
+    wrong = np.concatenate([np.empty(0, int), *(data.planted.get(kind, []) for kind in ("flipped", "lookalike"))])
+    wrong, figures = wrong.astype(int), [(table["cause"] == "").mean(), *[np.nan] * 3, accuracy, np.nan, np.nan]
+    if len(wrong):
+        figures[1:3] = named(table["cause"] == "label", wrong)
+        figures[3] = (table["suggested_label"].to_numpy(int) == data.true_y.numpy())[wrong].mean()
+    if labs:
+        dropped = table["cause"].isin(["label", "input"]), labs[1]["is_label_issue"] | labs[1]["is_outlier_issue"]
+        figures[5:] = [cached(retrained)(setting, seed, np.flatnonzero(~each)) for each in dropped]
+    return rows, figures
 
 
 def main():
+    everything = SETTINGS | OTHERS
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", nargs="+", default=list(EPOCHS), choices=list(EPOCHS))
+    parser.add_argument("--settings", nargs="+", default=list(everything), choices=list(everything))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--cache", help="a folder that keeps each run's results")
     options = parser.parse_args()
-    settings, rows = list(itertools.product(options.data, ("mlp", "cnn"), FAULTS)), []
-    with ProcessPoolExecutor(options.processes) as pool:
-        runs = [[pool.submit(experiment, *setting, seed) for seed in range(options.seeds)] for setting in settings]
-        for (data, kind, fault), futures in zip(settings, runs, strict=True):
-            results = [future.result() for future in futures]
-            for column, target in [(c, t) for c, t in enumerate(FAULTS[:2]) if fault in (t, "both")]:
-                cells = []
-                for method in METHODS:
-                    judged = [
-                        judge(scores[method], kinds[column], ~(kinds[0] | kinds[1])) for scores, *kinds in results
-                    ]
-                    cells.append("{:.4f} / {:.2f}".format(*np.mean(judged, 0)))
-                right = np.mean([(kinds[2][kinds[column]] == column).mean() for _, *kinds in results])
-                rows.append(
-                    [data, kind, f"{target}, with both planted" if fault == "both" else target, *cells, f"{right:.1%}"]
-                )
-    print_table(["data", "model", "finding", *METHODS, "cause right"], rows)
+    torch.set_flush_denormal(True)
+    warnings.simplefilter("ignore")
+    cached, by_fault, by_setting = Memory(options.cache, verbose=0).cache, [], []
+    for name in options.settings:
+        with contextlib.redirect_stdout(io.StringIO()):
+            runs = [experiment(everything[name], seed, cached, name in SETTINGS) for seed in range(options.seeds)]
+        for kind in everything[name].shares if name in SETTINGS else everything[name].shares.keys() & {"backdoor"}:
+            results = np.array([rows[kind] for rows, _ in runs])
+            cells = ["" if np.isnan(first) else f"{first:.3f} / {second:.2f}" for first, second in results.mean(0)]
+            by_fault.append([name, kind, cells[0], f"{results[:, 0, 0].min():.3f}", *cells[1:]])
+        by_setting.append([name, *("" if np.isnan(x) else f"{x:.1%}" for x in np.mean([x for _, x in runs], 0))])
+    print_table(["run", "fault", "sample table", "its worst seed", "mean loss", "Datalab"], by_fault)
+    print()
+    header = (
+        "no cause",
+        "wrong labels named",
+        "named that are wrong",
+        "suggestion right",
+        "accuracy",
+        "after",
+        "after Datalab",
+    )
+    print_table(["run", *header], by_setting)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lightning_pergrad.monitor.losses import record_losses
     from lightning_pergrad.monitor.measurement import Measurement
     from lightning_pergrad.ownership.declared import keeps_examples_apart
+    from lightning_pergrad.results import read_history, read_marks, read_samples
     from lightning_pergrad.rules import Decline, Use, register_rule
     from lightning_pergrad.tracking.noise_scale import NoiseScale
     from lightning_pergrad.tracking.outliers import Outlier
@@ -36,6 +37,9 @@ __all__ = [
     "capture",
     "jacobian",
     "keeps_examples_apart",
+    "read_history",
+    "read_marks",
+    "read_samples",
     "record_losses",
     "register_rule",
     "verify",
@@ -61,6 +65,9 @@ _HOMES = {
     "jacobian": "api.jacobian",
     "keeps_examples_apart": "ownership.declared",
     "record_losses": "monitor.losses",
+    "read_history": "results",
+    "read_marks": "results",
+    "read_samples": "results",
     "register_rule": "rules",
     "verify": "api.verify",
 }

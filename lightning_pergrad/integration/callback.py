@@ -14,12 +14,17 @@ from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.driver import Driver
 from lightning_pergrad.integration.identity import SampleIdTracker
+from lightning_pergrad.monitor import audit
 from lightning_pergrad.monitor.guard import MEASURE, Guard
 from lightning_pergrad.monitor.measurement import Measurement
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.run import Run
 from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings, Skip
+from lightning_pergrad.reporting.files import Folder
 from lightning_pergrad.tracking.state import RunState
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _EitherCallback = Callback
 if not TYPE_CHECKING:
@@ -89,6 +94,7 @@ class PerGradCallback(_EitherCallback):
         self._loaded = False
         self._ids: SampleIdTracker | None = None
         self._driver: Driver | None = None
+        self._folder: Folder | None = None
         self._last: Measurement | None = None
         self._by_optimizer: dict[int, Measurement] = {}
 
@@ -110,6 +116,20 @@ class PerGradCallback(_EitherCallback):
     def noise_scales(self, optimizer: int = 0) -> dict[str, tuple[float, float, float]]:
         """The running noise scale and the ends of its 95% interval, for the model as `""` and for each layer."""
         return self._current_state().noise_scales(optimizer)
+
+    def samples(self) -> "DataFrame":
+        """The sample table so far, most suspect first, with each sample's cause and preview. Rank 0 has it.
+
+        ```python
+        samples = callback.samples()
+        wrong = samples[samples.cause == "label"]
+        ```
+        """
+        return audit.samples(self._current_state(), self._folder)
+
+    def similar(self, sample: int | str, count: int = 10) -> "DataFrame":
+        """The rows of the `count` samples that are most like this one, nearest first, with their `distance`."""
+        return audit.similar(self._current_state(), sample, count)
 
     def _current_state(self) -> RunState:
         return self._state if self._driver is None else self._driver.run.reports.digest()
@@ -159,6 +179,7 @@ class PerGradCallback(_EitherCallback):
             model, automatic = trainer.strategy.model or pl_module, pl_module.automatic_optimization
             logging = trainer.log_every_n_steps  # type: ignore[attr-defined]
             run = Run(model, self._settings, self._state, outputs, ranks, self._guard, automatic, logging)
+            self._folder = outputs.folder
             self._driver = Driver(trainer, run, self._ids)
 
     @torch_compat.not_compiled

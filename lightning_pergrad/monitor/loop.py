@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -11,7 +11,7 @@ from tqdm import tqdm
 from lightning_pergrad.batch.description import Examples
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.execute.options import Reduction, check_count
-from lightning_pergrad.monitor import models
+from lightning_pergrad.monitor import audit, models
 from lightning_pergrad.monitor.guard import WRITE, Guard
 from lightning_pergrad.monitor.measurement import Measurement
 from lightning_pergrad.monitor.ranks import Ranks
@@ -21,6 +21,9 @@ from lightning_pergrad.reporting.files import Folder
 from lightning_pergrad.reporting.loggers import Loggers
 from lightning_pergrad.reporting.reporter import Outputs
 from lightning_pergrad.tracking.state import RunState
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 class Monitor:
@@ -104,6 +107,20 @@ class Monitor:
     def noise_scales(self) -> dict[str, tuple[float, float, float]]:
         """The running noise scale and the ends of its 95% interval, for the model as `""` and for each layer."""
         return self._run.reports.digest().noise_scales(0)
+
+    def samples(self) -> "DataFrame":
+        """The sample table so far, most suspect first, with each sample's cause and preview. Rank 0 has it.
+
+        ```python
+        samples = monitor.samples()
+        wrong = samples[samples.cause == "label"]
+        ```
+        """
+        return audit.samples(self._run.reports.digest(), self._run.reports.outputs.folder)
+
+    def similar(self, sample: int | str, count: int = 10) -> "DataFrame":
+        """The rows of the `count` samples that are most like this one, nearest first, with their `distance`."""
+        return audit.similar(self._run.reports.digest(), sample, count)
 
     def capture(self, batch: Any) -> contextlib.AbstractContextManager[None]:
         """Run one batch's forward and backward passes inside this block. Several blocks accumulate."""

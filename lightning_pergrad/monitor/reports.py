@@ -40,10 +40,13 @@ class Reports:
 
     def digest(self, timeout: float | None = None) -> RunState:
         """Wait for the device, and bring the running statistics up to date."""
+        start = len(self.state.backlog)
         for stats in self.steps.drain(timeout):
             with self.guard(TRACK):
-                self.state.add(stats, scores_samples=self.ranks.rank == 0)
+                self.state.add(stats)
                 self._unranked += len(stats.norms)
+        with self.guard(TRACK):
+            self.state.samples.add(self.state.backlog[start:] if self.ranks.rank == 0 else ())
         return self.state
 
     def intervals(self, timeout: float | None = None) -> list[Interval]:
@@ -78,8 +81,8 @@ class Reports:
 
     def _choose_suspects(self) -> None:
         """Ranking reads the whole table, so it waits until a part of the table has changed."""
-        if self.ranks.rank == 0 and self.outputs.writer is not None and 8 * self._unranked >= len(self.state.samples):
-            self._suspects, self._unranked = self.state.samples.rank(KEPT).ids, 0
+        if self.ranks.rank == 0 and self.outputs.writer is not None and 2 * self._unranked >= len(self.state.samples):
+            self._suspects, self._unranked = self.state.samples.rank(KEPT).watched(), 0
             self.state.details.watch(self._suspects)
             self.wanted = self.state.details.wanted()
 

@@ -1,13 +1,12 @@
 """Writing a run's `pergrad` folder."""
 
-import csv
 import fnmatch
 import io
 import itertools
 import json
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from lightning_pergrad.reporting import formats
 from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.tracking.host_stats import Array, SampleId
 from lightning_pergrad.tracking.outliers import Outlier
-from lightning_pergrad.tracking.samples import Ranking
 
 #: Layers are written no closer than this share of the step apart, which bounds the history of any run.
 _LAYER_SPACING = 1 / 400
@@ -105,34 +103,6 @@ class Folder:
         with formats.atomically(self / formats.DETAILS) as file:
             file.write(json.dumps({"version": formats.VERSION, **details}, separators=(",", ":")))
 
-    def write_samples(self, ranking: Ranking, name: str = formats.SAMPLES) -> None:
-        columns = self.columns(ranking) | {"format": [formats.VERSION] * len(ranking.ids)}
-        columns["sample"] = map(formats.to_cell, ranking.ids)
-        with formats.atomically(self / name) as file:
-            writer = csv.writer(file)
-            writer.writerow(columns)
-            writer.writerows(zip(*columns.values(), strict=True))
-
-    def columns(self, ranking: Ranking) -> dict[str, Iterable[Any]]:
-        """The sample table, column by column."""
-
-        def rounded(values: Array) -> Iterable[float]:
-            return (float(f"{value:.6g}") for value in values.tolist())
-
-        columns: dict[str, Iterable[Any]] = {
-            "sample": ranking.ids,
-            "score": rounded(ranking.scores),
-            "cause": ranking.causes,
-            "relative_loss": rounded(ranking.errors),
-            "input_oddness": rounded(ranking.oddness),
-            "mean_norm": rounded(ranking.norms),
-            "visits": ranking.visits.tolist(),
-            "flags": ranking.flags.tolist(),
-        }
-        if (base := self.base_indices) is not None:
-            columns["base_index"] = [base.item(i) if isinstance(i, int) and i < len(base) else "" for i in ranking.ids]
-        return columns
-
     def save_batch(self, number: int, step: int, data: bytes) -> formats.Location:
         """Store the result of `pack_batch`."""
         path = self / f"batches/{number:03}-step-{step}.pt"
@@ -144,5 +114,5 @@ class Folder:
 def pack_batch(step: int, batch: Any, rows: list[int], ids: list[SampleId | None]) -> bytes:
     """The file of a saved batch, with the rows and samples of its outliers."""
     file = io.BytesIO()
-    torch.save({"version": formats.VERSION, "step": step, "batch": batch, "rows": rows, "sample_ids": ids}, file)
+    torch.save({"version": formats.BATCH_VERSION, "step": step, "batch": batch, "rows": rows, "sample_ids": ids}, file)
     return file.getvalue()

@@ -14,7 +14,8 @@ import fsspec
 import numpy as np
 from numpy.typing import NDArray
 
-VERSION = 1
+#: Of the tables, details and histories, and of saved batches.
+VERSION, BATCH_VERSION = 2, 1
 FOLDER = "pergrad"
 #: A local file or folder, or the URL of a remote one.
 Location = Path | str

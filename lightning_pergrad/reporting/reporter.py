@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_pergrad.reporting import events, formats
+from lightning_pergrad.reporting import events, formats, sample_table
 from lightning_pergrad.reporting.files import Folder
 from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.tracking.host_stats import HostStats
 from lightning_pergrad.tracking.outliers import Outlier
 from lightning_pergrad.tracking.state import RunState
 
-#: The number of samples in the table while training runs, once it has ended, and in the dashboard.
-_RUNNING, _FINAL, _SHOWN = 10_000, 1_000_000, 1000
+#: The number of samples in the table while training runs, and once it has ended.
+_RUNNING, _FINAL = 10_000, 1_000_000
 #: Files that are rewritten whole wait this many times as long as they took, and at least this many seconds.
 _REST, _PAUSE = 200, 2.0
 #: The number of suspects that go to the loggers.
@@ -90,14 +90,19 @@ class Reporter:
     def send_suspects(self, state: RunState) -> None:
         """Give the top of the sample table to the loggers."""
         folder, send = self.outputs.folder, self.outputs.log_table
-        if folder is not None and send is not None and self._latest and (top := state.samples.rank(_SENT)).ids:
-            columns = {name: list(column) for name, column in folder.columns(top).items()}
+        if (
+            folder is not None
+            and send is not None
+            and self._latest
+            and (top := state.samples.rank(_SENT, compare=True)).ids
+        ):
+            columns = sample_table.columns(top.top(_SENT), folder.base_indices)
             send(f"{folder.label}/suspects", columns, max(stats.step for stats in self._latest.values()))
 
     def archive(self, state: RunState, step: int) -> None:
         """Keep the sample table as it stands under a name of its own."""
-        if self.outputs.folder is not None and (ranking := state.samples.rank(_FINAL)).ids:
-            self.outputs.folder.write_samples(ranking, f"samples-before-step-{step}.csv")
+        if (folder := self.outputs.folder) is not None and (ranking := state.samples.rank(_FINAL, compare=True)).ids:
+            sample_table.write(folder / f"samples-before-step-{step}.csv", ranking, folder.base_indices)
 
     def rewrite(self, state: RunState, final: bool) -> None:
         """Replace the sample table and the details, if they are due."""
@@ -105,17 +110,17 @@ class Reporter:
         if folder is None or not self._latest or not (final or started >= self._next_rewrite):
             return
         try:
-            ranking = state.samples.rank(_FINAL if final else _RUNNING)
+            ranking = state.samples.rank(_FINAL if final else _RUNNING, compare=final)
             if ranking.ids:
-                folder.write_samples(ranking)
+                sample_table.write(folder / formats.SAMPLES, ranking, folder.base_indices)
             if self.outputs.writer is not None:
-                columns = {name: list(column) for name, column in folder.columns(ranking.top(_SHOWN)).items()}
+                suspects = sample_table.summary(state.samples, ranking, folder.base_indices, final)
                 status = [
                     {"optimizer": index, "no_variance": stats.no_variance and str(stats.no_variance)}
                     | {"step": stats.step, "layer_labels": stats.layer_labels}
                     | stats.coverage.stored()
                     for index, stats in self._latest.items()
                 ]
-                folder.write_details({"status": status, "suspects": columns, **state.details.stored()})
+                folder.write_details({"status": status, **suspects, **state.details.stored()})
         finally:
             self._next_rewrite = started + max(_PAUSE, _REST * (time.monotonic() - started))

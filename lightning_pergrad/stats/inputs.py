@@ -26,16 +26,12 @@ class Inputs(NamedTuple):
     sketch: Tensor | None = None
 
 
-def describe(inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """For `[B, ...]` inputs, each one's root mean square, and its roughness.
+def _describe(inputs: Tensor, across: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For `[B, ...]` inputs, each one's root mean square, and its roughness along the last axis and `across` it.
 
     Roughness is the mean squared step between neighbouring values over their variance (von Neumann 1941): 2 for white
     noise, and far less for an image or a sound.
     """
-    return _describe(inputs, across=False)[:2]
-
-
-def _describe(inputs: Tensor, across: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     inputs = widen(inputs)
     rows = inputs.flatten(1) if inputs.ndim > 1 else inputs[:, None]
     count, squares = rows.shape[1], row_sq_norms(rows)
@@ -54,6 +50,9 @@ def summarise(batch: Batch, identified: bool) -> Inputs:
         return Inputs()
     largest = max(tensors, key=Tensor.numel)
     found = Inputs(*_describe(largest, identified)) if _is_measured(largest) else Inputs()
+    if not (batch.is_stacked or batch.rows is not None):
+        # These tensors are only a part of a graph or a list's item, and are padded to the batch's largest.
+        return Inputs(None if found.level is None else found.level.where(found.level.isinf(), torch.nan))
     if not identified:
         return found
     sketches, pairs = [], None

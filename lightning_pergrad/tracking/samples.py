@@ -1,177 +1,329 @@
-"""A score for each sample over the whole run, in bounded host memory."""
+"""What each sample's visits have shown over the whole run, in bounded host memory."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_pergrad.tracking.host_stats import Array, HostStats, SampleId
+from lightning_pergrad.tracking.causes import CAUSES, SPOILED, Judge, Means, Verdicts
+from lightning_pergrad.tracking.host_stats import SKETCHES, Array, HostStats, SampleId
+from lightning_pergrad.tracking.neighbours import Neighbours
+from lightning_pergrad.tracking.outliers import Outlier
+from lightning_pergrad.tracking.ranking import Ranking, choose
+from lightning_pergrad.tracking.slots import Slots, as_array, grown
+from lightning_pergrad.tracking.usual import Usual
 
-#: A row has these sums over a sample's visits, in single precision.
-_VISITS, _FLAGS, _ERROR, _NORM, _LEVEL, _ROUGHNESS = range(6)
-_WIDTH = 6
-#: Ids from zero up to this index arrays directly, in pages, so that growing never copies more than one.
-_DIRECT, _PAGE = 15_000_000, 1_000_000
-#: Other ids go through a dictionary, which drops its lower half by score when it holds this many.
-_KEYED = 200_000
-_CHUNK = 1 << 18
-#: An input is odd once it is this many deviations from the median. Below that, oddness leaves the score alone.
-_ODD = 3.0
-#: What a gradient that is not finite counts as, in multiples of the usual error.
-_SPOILED = 1000.0
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """Samples, most suspect first."""
-
-    ids: list[SampleId]
-    scores: Array
-    #: The mean loss, as a multiple of the usual one at the time.
-    errors: Array
-    oddness: Array
-    norms: Array
-    visits: Array
-    flags: Array
-
-    def top(self, count: int) -> "Ranking":
-        return Ranking(*(getattr(self, field.name)[:count] for field in fields(self)))
-
-    @property
-    def causes(self) -> list[str]:
-        """What looks at fault, if the sample is wrong at all."""
-        return ["input" if odd else "label" for odd in (self.oddness > _ODD).tolist()]
+#: Sums over a sample's visits, which a checkpoint holds as one matrix. `loss` is relative to the usual one.
+_SUMS = ("visits", "flags", "loss", "norm", "level", "roughness")
+#: The visits without targets, those whose loss could not be read, and the relative norms of those.
+_MORE_SUMS = ("empty", "unread", "stand_in")
+#: Each column's type, and what it holds until it is written. One that is never written takes no memory.
+_COLUMNS: dict[str, tuple[type, float]] = {
+    **dict.fromkeys((*_SUMS, *_MORE_SUMS, "weight"), (np.float32, 0)),
+    # Means over the visits, those of predictions by `weight`. A rival counts where it is the likeliest.
+    **dict.fromkeys(("cross_roughness", "variety", "rarity", "label_prob"), (np.float16, np.nan)),
+    **dict.fromkeys(("rival_prob", "second_prob"), (np.float16, 0)),
+    **dict.fromkeys(("label", "rival", "second"), (np.int32, -1)),
+}
+#: A label that differs between visits, such as a place in the batch, is not the sample's.
+_CHANGING = -2
+#: Predictions weigh less once the probability of all other classes than the label is usually below this.
+_DOUBT = 0.2
+#: The dictionary of ids that are not small integers drops its less suspect half when it holds this many.
+_KEYED = 1 << 20
+#: Cut-offs come from about this many samples, and samples are judged this many at a time.
+_CHUNK = 1 << 16
 
 
 class SampleTable:
-    """The score is the relative error, raised by oddness: a wrong label has the first, and a corrupt input both."""
-
     def __init__(self) -> None:
-        self._pages: dict[int, Array] = {}
-        self._keyed: Array = np.zeros((0, _WIDTH), np.float32)
-        self._slots: dict[SampleId, int] = {}
+        self._slots, self._neighbours = Slots(), Neighbours()
+        self._columns: dict[str, Array] = {}
+        self._usual: dict[int, Usual] = defaultdict(Usual)
+        self._supervised, self._reads_losses = False, True
+        #: The cut-offs as they last were, and each slot's copy if no sketch has changed since they were sought.
+        self._judge: Judge | None = None
+        self._copies: Array | None = None
 
     def __len__(self) -> int:
-        """The number of rows, some of which may be unvisited."""
-        return sum(map(len, self._pages.values())) + len(self._slots)
+        return self._slots.count
 
-    def add(self, stats: HostStats, errors: Array, levels: Array, flagged: list[int]) -> None:
-        """Count a visit to each of a step's samples."""
-        if stats.ids is None or stats.overflow:
+    @np.errstate(all="ignore")
+    def add(self, steps: Iterable[tuple[HostStats, list[Outlier]]]) -> None:
+        """Count a visit to each sample of these steps. It is much cheaper to give many at once."""
+        for index, alike in itertools.groupby(steps, lambda step: step[0].optimizer):
+            found = [
+                self._visits(stats, outliers)
+                for stats, outliers in alike
+                if stats.ids is not None and stats.coverage.measured and not stats.overflow
+            ]
+            if found:
+                visits = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
+                self._add(_at(visits, visits.pop("counted")), self._usual[index])
+
+    def _visits(self, stats: HostStats, outliers: list[Outlier]) -> dict[str, Any]:
+        count, usual = len(stats.norms), self._usual[stats.optimizer]
+        # One example alone always has a loss, also where larger batches show that it is no term of theirs.
+        reads = self._reads_losses = not np.isnan(stats.losses).all() and (self._reads_losses or count > 1)
+        self._supervised |= stats.supervised
+        errors, flags, empty = stats.losses if reads else stats.norms, np.zeros(count, bool), stats.targets == 0
+        flags[[stats.index(outlier.position) for outlier in outliers]] = True
+        sound = np.isfinite(stats.norms + errors) & ~empty
+        (usual_error := usual.loss if reads else usual.norm).add(errors[sound & ~flags])
+        usual.doubt.add(1 - stats.label_probs[stats.label_probs >= 0])
+        return {
+            "id": stats.ids,
+            # Once the weights are spoiled no gradient is finite, and that is not these examples' fault.
+            "counted": sound | flags | empty,
+            "error": np.where(sound, usual_error.relative(errors), SPOILED),
+            "unread": np.zeros(count, bool) if reads else ~empty,
+            "flags": flags,
+            "empty": empty,
+            "norm": stats.norms,
+            "level": stats.levels,
+            "roughness": stats.roughness,
+            "targets": stats.targets,
+            "label": stats.labels,
+            "label_prob": stats.label_probs,
+            "rival": stats.rivals,
+            "rival_prob": stats.rival_probs,
+            # A model that has learnt nearly every label by heart has little to say about which are wrong.
+            "weight": np.full(count, min(1, usual.doubt.mean / _DOUBT + 1e-4)),
+            "sketches": np.full(count, np.nan, SKETCHES) if stats.sketches is None else stats.sketches,
+        }
+
+    def _add(self, visits: dict[str, Array], usual: Usual) -> None:
+        if len(self._slots.keys) >= _KEYED:
+            self._drop_keys()
+        sketches, errors = visits.pop("sketches"), visits.pop("error").clip(-SPOILED, SPOILED) * ~visits["empty"]
+        visits |= {"slot": self._slots.take(visits.pop("id")), "visits": np.ones(len(errors))}
+        visits |= {"loss": errors * ~visits["unread"], "stand_in": errors * visits["unread"]}
+        visits |= {
+            "rarity": usual.features.rarity(sketches["features"]),
+            "cross_roughness": sketches["cross_roughness"],
+        }
+        # Text has about as many different pairs of tokens as it has targets, or more. A repeated phrase has few.
+        visits["variety"] = np.minimum(sketches["pairs"] / visits["targets"], 1)
+        self._neighbours.put(visits["slot"], sketches)
+        self._copies = None
+        for rows in _in_rounds(visits["slot"]):
+            own = _at(visits, rows)
+            slots = own["slot"]
+            for name in (*_SUMS, *_MORE_SUMS):
+                if name in _SUMS or own[name].any():
+                    self._column(name)[slots] += own[name]
+            rates = 1 / self._columns["visits"][slots]
+            for name in ("rarity", "cross_roughness", "variety"):
+                self._average(name, slots, rates, own[name])
+            if (own["label"] >= 0).any():
+                self._add_votes(own)
+
+    def _column(self, name: str) -> Array:
+        """For writing."""
+        kind, fill = _COLUMNS[name]
+        column = self._columns.get(name)
+        column = self._columns[name] = grown(np.empty(0, kind) if column is None else column, len(self), fill)
+        return column
+
+    def _read(self, name: str, slots: Array) -> Array:
+        if name not in self._columns:
+            return np.full(len(slots), _COLUMNS[name][1], np.result_type(_COLUMNS[name][0], np.int16))
+        values = self._column(name)[slots]
+        return values.astype(np.float32) if values.dtype == np.float16 else values
+
+    def _average(self, name: str, slots: Array, rates: Array, values: Array) -> None:
+        if not (unknown := np.isnan(values)).all():
+            old, values = self._read(name, slots), values.clip(max=SPOILED)
+            self._column(name)[slots] = np.where(
+                np.isnan(old), values, np.where(unknown, old, old + rates * (values - old))
+            )
+
+    def _add_votes(self, visits: dict[str, Array]) -> None:
+        """Two rivals are followed. A third takes the place of the second if it is stronger."""
+        slots, labels = visits["slot"], np.fmax(visits["label"], -1)
+        before = self._read("label", slots)
+        is_same = (before == labels) | (before == -1)
+        self._column("label")[slots] = np.where(labels < 0, before, np.where(is_same, labels, _CHANGING))
+        if not (known := np.isfinite(visits["label_prob"] + visits["rival_prob"])).any():
             return
-        rows = np.zeros((len(errors), _WIDTH), np.float32)
-        rows[:, _VISITS], rows[flagged, _FLAGS] = 1, 1
-        sound = np.isfinite(stats.norms) & np.isfinite(errors)
-        with np.errstate(over="ignore"):
-            rows[:, _ERROR] = np.where(sound, np.minimum(errors, _SPOILED), _SPOILED)
-            rows[:, _NORM], rows[:, _LEVEL], rows[:, _ROUGHNESS] = stats.norms, levels, stats.roughness
-        counted = sound | (rows[:, _FLAGS] > 0)
-        ids, rows = stats.ids[counted], rows[counted]
-        direct = np.zeros(len(ids), bool) if ids.dtype == object else (ids >= 0) & (ids < _DIRECT)
-        if direct.any():
-            self._add_direct(ids[direct], rows[direct])
-        if not direct.all():
-            self._add_keyed(ids[~direct].tolist(), rows[~direct])
+        names = "slot", "weight", "label_prob", "rival", "rival_prob"
+        slots, weights, probs, rivals, votes = (visits[name][known] for name in names)
+        self._column("weight")[slots] += weights
+        rates = weights / self._read("weight", slots)
+        self._average("label_prob", slots, rates, probs)
+        first, second, votes = self._read("rival", slots), self._read("second", slots), votes * rates
+        of_first = self._read("rival_prob", slots) * (1 - rates) + votes * (rivals == first)
+        of_second = self._read("second_prob", slots) * (1 - rates) + votes * (rivals == second)
+        enters = (rivals != first) & (votes >= of_second)
+        second, of_second = np.where(enters, rivals, second), np.where(enters, votes, of_second)
+        classes, means = np.array([first, second]), np.array([of_first, of_second])
+        leads = (of_second > of_first) | (first < 0)
+        self._column("rival")[slots], self._column("second")[slots] = np.where(leads, classes[::-1], classes)
+        self._column("rival_prob")[slots], self._column("second_prob")[slots] = np.where(leads, means[::-1], means)
 
-    def _add_direct(self, ids: Array, rows: Array) -> None:
-        pages, places = np.divmod(ids, _PAGE)
-        for number in np.flatnonzero(np.bincount(pages)).tolist():
-            own = pages == number
-            page = self._pages[number] = _grown(self._pages.get(number), int(places[own].max()) + 1, _PAGE)
-            _add_rows(page, places[own], rows[own])
+    def _drop_keys(self) -> None:
+        self._fit()
+        scores = np.concatenate([self._verdicts(slots).scores for slots in self._chunks()])
+        keyed = np.flatnonzero(self._slots.codes[: len(self)] < 0)
+        kept = np.delete(np.arange(len(self)), keyed[np.argsort(-scores[keyed])[_KEYED // 2 :]])
+        columns, ids = {name: self._read(name, kept) for name in self._columns}, as_array(self._slots.ids(kept))
+        self._slots, self._columns = Slots(), {}
+        self._neighbours.keep(kept[np.argsort(self._insert(ids, columns))])
 
-    def _add_keyed(self, ids: list[SampleId], rows: Array) -> None:
-        if len(self._slots) >= _KEYED:
-            kept = np.argsort(-_score(self._keyed[: len(self._slots)], self._scales()))[: _KEYED // 2]
-            known = list(self._slots)
-            self._slots = {known[old]: new for new, old in enumerate(kept.tolist())}
-            self._keyed = self._keyed[kept]
-        slots = [self._slots.setdefault(key, len(self._slots)) for key in ids]
-        self._keyed = _grown(self._keyed, len(self._slots), _KEYED)
-        _add_rows(self._keyed, np.array(slots), rows)
+    def _insert(self, ids: Array, columns: dict[str, Array]) -> Array:
+        slots = self._slots.take(ids)
+        for name, values in columns.items():
+            self._column(name)[slots] = values
+        return slots
 
-    def rank(self, count: int) -> Ranking:
-        """The `count` most suspect samples."""
-        scales, places, scores = self._scales(), np.empty(0, int), np.empty(0, np.float32)
-        for start, rows in self._chunks():
-            visited = np.flatnonzero(rows[:, _VISITS])
-            places, scores = np.append(places, start + visited), np.append(scores, _score(rows[visited], scales))
-            if len(scores) > count:
-                best = np.argpartition(-scores, count)[:count]
-                places, scores = places[best], scores[best]
-        order = np.lexsort((places, -scores))
-        places, rows, keys = places[order], np.empty((len(places), _WIDTH), np.float32), list(self._slots)
-        for start, chunk in self._chunks():
-            inside = (start <= places) & (places < start + len(chunk))
-            rows[inside] = chunk[places[inside] - start]
-        ids: list[SampleId] = [place if place < _DIRECT else keys[place - _DIRECT] for place in places.tolist()]
-        visits, flags = rows[:, _VISITS], rows[:, _FLAGS]
-        errors, norms = rows[:, _ERROR] / visits, rows[:, _NORM] / visits
-        return Ranking(ids, scores[order], errors, _oddness(rows, scales), norms, visits.astype(int), flags.astype(int))
+    def _chunks(self) -> Iterator[Array]:
+        return (np.arange(start, min(start + _CHUNK, len(self))) for start in range(0, max(len(self), 1), _CHUNK))
 
-    def _chunks(self) -> Iterator[tuple[int, Array]]:
-        """Every row, in runs, each with the place of its first. Keyed rows are placed after all direct ones."""
-        for number, page in self._pages.items():
-            for start in range(0, len(page), _CHUNK):
-                yield number * _PAGE + start, page[start : start + _CHUNK]
-        yield _DIRECT, self._keyed[: len(self._slots)]
+    def _is_unread(self, slots: Array) -> Array:
+        """Losses and norms are never mixed in one mean: a sample goes by the kind that it has had more often."""
+        return np.asarray(2 * self._read("unread", slots) > self._read("visits", slots) - self._read("empty", slots))
 
-    def _scales(self) -> Array:
-        """For both descriptions of an input, the 10th, 50th and 90th percentile over a part of the samples."""
-        stride = 1 + len(self) // _CHUNK
-        rows = np.concatenate([rows[np.flatnonzero(rows[:, _VISITS])[::stride]] for _, rows in self._chunks()])
-        columns = (values[np.isfinite(values)] for values in _inputs(rows).T)
-        return np.array([np.quantile(x, [0.1, 0.5, 0.9]) if len(x) else [np.nan] * 3 for x in columns]).T
+    @np.errstate(all="ignore")
+    def _means(self, slots: Array) -> Means:
+        def read(name: str) -> Array:
+            return self._read(name, slots)
+
+        visits, labels = read("visits"), read("label").clip(-1)
+        read_visits = (visits - read("empty") - read("unread")).clip(1)
+        inputs = read("level") / visits, read("roughness") / visits, read("cross_roughness"), read("variety")
+        return Means(
+            errors=np.where(self._is_unread(slots), read("stand_in") / read("unread"), read("loss") / read_visits),
+            is_empty=read("empty") == visits,
+            flags=read("flags"),
+            inputs=np.stack(inputs, 1),
+            rarity=read("rarity"),
+            labels=labels,
+            label_probs=np.where(labels < 0, np.nan, read("label_prob")),
+            rivals=read("rival"),
+            rival_probs=read("rival_prob"),
+        )
+
+    def _fit(self) -> Judge:
+        self._judge = Judge(self._means(np.arange(0, len(self), 1 + len(self) // _CHUNK)), self._supervised)
+        return self._judge
+
+    def _verdicts(self, slots: Array, copies: Array | None = None) -> Verdicts:
+        has_copy = np.zeros(len(slots), bool) if copies is None else copies[slots] >= 0
+        return (self._judge or self._fit())(self._means(slots), has_copy)
+
+    def scores(self, ids: Sequence[SampleId]) -> Array:
+        """By the cut-offs of the latest ranking. NaN for a sample that the table lacks."""
+        slots, scores = self._slots.find(as_array(ids)), np.full(len(ids), np.nan)
+        scores[slots >= 0] = self._verdicts(slots[slots >= 0]).scores
+        return scores
+
+    def rank(self, count: int, compare: bool = False) -> Ranking:
+        """The `count` most suspect samples, and the most telling of each cause. Duplicates are sought on `compare`."""
+        if compare and self._copies is None:
+            self._copies = grown(self._neighbours.copies(), len(self), -1)
+        copies, tally, unread = self._copies if compare else None, np.zeros(len(CAUSES), int), 0
+        self._fit()
+        best = [np.empty(0, int), np.empty(0), np.empty(0, np.int8), np.empty(0)]
+        for slots in self._chunks():
+            verdicts = self._verdicts(slots, copies)
+            tally += np.bincount(verdicts.codes, minlength=len(CAUSES))
+            unread += int(self._is_unread(slots).sum())
+            new = slots, verdicts.scores, verdicts.codes, self._priorities(slots, verdicts, copies)
+            best = [np.append(*pair) for pair in zip(best, new, strict=True)]
+            chosen = choose(best[1], best[2], best[3], count)
+            best = [values[chosen] for values in best]
+        slots = best[0] if copies is None else np.setdiff1d(np.append(best[0], copies[best[0]]), -1)
+        parts = [self._rows(part, copies) for part in np.split(slots, range(_CHUNK, len(slots), _CHUNK))]
+        order = np.lexsort((self._slots.codes[slots], -np.concatenate([part["score"] for part in parts])))
+        columns = {name: np.concatenate([part.pop(name) for part in parts])[order] for name in list(parts[0])}
+        counts = dict(zip(CAUSES[1:], tally[1:].tolist(), strict=True))
+        basis = "loss" if not unread else "gradient_norm" if unread + counts["empty"] == len(self) else "mixed"
+        compared = len(self._neighbours.searchable()) if compare else 0
+        return Ranking(columns, columns.pop("priority"), len(self), counts, basis, compared)
+
+    def _priorities(self, slots: Array, verdicts: Verdicts, copies: Array | None) -> Array:
+        """Rare samples go by their rarity, and copies side by side."""
+        pairs = slots if copies is None else np.minimum(slots, copies[slots])
+        kinds = [verdicts.codes == CAUSES.index(cause) for cause in ("rare", "duplicate")]
+        return np.select(kinds, [self._read("rarity", slots), -pairs], verdicts.scores)
+
+    def _rows(self, slots: Array, copies: Array | None) -> dict[str, Array]:
+        means, verdicts, is_unread = self._means(slots), self._verdicts(slots, copies), self._is_unread(slots)
+        visits, partners = self._read("visits", slots), np.full(len(slots), None, object)
+        if copies is not None:
+            partners[copies[slots] >= 0] = self._slots.ids(copies[slots][copies[slots] >= 0])
+        favoured = np.where(means.rival_probs > means.label_probs, means.rivals, means.labels)
+        return {
+            "sample": np.array(self._slots.ids(slots), object),
+            "score": verdicts.scores,
+            "cause": np.array(CAUSES, object)[verdicts.codes],
+            "relative_loss": np.where(is_unread, np.nan, means.errors),
+            "input_oddness": verdicts.oddness,
+            "mean_norm": self._read("norm", slots) / visits,
+            "visits": visits.astype(int),
+            "flags": means.flags.astype(int),
+            "rarity": means.rarity,
+            "duplicate_of": partners,
+            "label": means.labels,
+            "suggested_label": np.where(np.isnan(means.label_probs), -1, favoured),
+            "confidence": np.maximum(means.label_probs, means.rival_probs),
+            "basis": np.array(["loss", "gradient_norm"], object)[is_unread.astype(int)],
+            "priority": self._priorities(slots, verdicts, copies),
+        }
+
+    def rows(self, samples: Sequence[SampleId]) -> dict[str, Array]:
+        """The columns of these samples, which the table has. Duplicates are not sought for this."""
+        self._fit()
+        return self._rows(self._slots.find(as_array(samples)), self._copies)
+
+    def __contains__(self, sample: SampleId) -> bool:
+        return bool(self._slots.find(as_array([sample]))[0] >= 0)
+
+    def similar(self, samples: Sequence[SampleId], count: int) -> list[list[tuple[SampleId, float]]]:
+        """For each sample, its nearest and their distances. One that has no sketch has none."""
+        found = self._neighbours.similar(self._slots.find(as_array(samples)), count)
+        return [[(self._slots.ids(np.array([slot]))[0], distance) for slot, distance in each] for each in found]
 
     def state(self) -> dict[str, Any]:
-        visited = {number: np.flatnonzero(page[:, _VISITS]) for number, page in sorted(self._pages.items())}
-        indices = np.concatenate([[], *(number * _PAGE + places for number, places in visited.items())])
-        rows = np.concatenate([self._keyed[:0], *(self._pages[number][places] for number, places in visited.items())])
+        """Without the sketches. Samples with small integer ids come first, in `more` too."""
+        codes = self._slots.codes[: len(self)]
+        direct, keyed = np.flatnonzero(codes >= 0), np.flatnonzero(codes < 0)
+        order, more = np.append(direct, keyed), [name for name in self._columns if name not in _SUMS]
         return {
-            "indices": torch.from_numpy(indices.astype(np.int32)),
-            "indexed": torch.from_numpy(rows),
-            "keys": list(self._slots),
-            "keyed": torch.tensor(self._keyed[: len(self._slots)]),
+            "indices": torch.from_numpy(codes[direct]),
+            "indexed": torch.from_numpy(np.stack([self._read(name, direct) for name in _SUMS], 1)),
+            "keys": list(self._slots.keys),
+            "keyed": torch.from_numpy(np.stack([self._read(name, keyed) for name in _SUMS], 1)),
+            "more": {name: torch.from_numpy(self._column(name)[order]) for name in more},
+            "usual": {index: usual.state() for index, usual in self._usual.items()},
+            "supervised": self._supervised,
+            "reads_losses": self._reads_losses,
         }
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "SampleTable":
-        table = cls()
-        for ids, rows in zip(state["indices"].split(_CHUNK), state["indexed"].split(_CHUNK), strict=True):
-            table._add_direct(ids.numpy(force=True), rows.numpy(force=True))
-        table._slots = {key: slot for slot, key in enumerate(state["keys"])}
-        table._keyed = state["keyed"].numpy(force=True).copy()
+        table, count = cls(), len(state["indices"])
+        more = {name: values.numpy(force=True) for name, values in state["more"].items()}
+        for ids, sums, rows in (
+            (state["indices"].numpy(force=True), state["indexed"], slice(count)),
+            (as_array(state["keys"]), state["keyed"], slice(count, None)),
+        ):
+            columns = dict(zip(_SUMS, sums.numpy(force=True).T, strict=True))
+            table._insert(ids, columns | {name: values[rows] for name, values in more.items()})
+        table._usual.update({index: Usual.restore(usual) for index, usual in state["usual"].items()})
+        table._supervised, table._reads_losses = state["supervised"], state["reads_losses"]
         return table
 
 
-def _grown(rows: Array | None, needed: int, limit: int) -> Array:
-    rows = np.zeros((0, _WIDTH), np.float32) if rows is None else rows
-    missing = max(needed, min(limit, 2 * len(rows))) - len(rows)
-    return np.pad(rows, ((0, missing), (0, 0))) if needed > len(rows) else rows
+def _at(columns: dict[str, Array], rows: Array) -> dict[str, Array]:
+    return {name: values[rows] for name, values in columns.items()}
 
 
-def _add_rows(table: Array, places: Array, rows: Array) -> None:
-    """NumPy's fast path for repeated indices takes only flat arrays."""
-    np.add.at(table.reshape(-1), (places[:, None] * _WIDTH + np.arange(_WIDTH)).ravel(), rows.ravel())
-
-
-def _inputs(rows: Array) -> Array:
-    return rows[:, _LEVEL:] / rows[:, _VISITS, None]
-
-
-def _oddness(rows: Array, scales: Array) -> Array:
-    """The larger of the two robust z-scores. Each side of the median has its own deviation, as inputs are skewed."""
-    (low, median, high), inputs = scales, _inputs(rows)
-    # Normalised inputs agree to rounding, and a deviation of that size would make noise of the score.
-    deviations = np.maximum(np.where(inputs > median, high - median, median - low) / 1.28, 0.01 * np.abs(median))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        scores = np.minimum(np.abs(inputs - median) / deviations, _SPOILED)
-    return np.asarray(np.fmax(0, np.fmax(scores[:, 0], scores[:, 1])))
-
-
-def _score(rows: Array, scales: Array) -> Array:
-    errors, excess = rows[:, _ERROR] / rows[:, _VISITS], np.maximum(_oddness(rows, scales) - _ODD, 0)
-    # A passage of one repeated token is odd and yet easy, so a small error must not cancel its oddness.
-    return np.asarray(errors + excess * np.maximum(errors, 1), np.float32)
+def _in_rounds(slots: Array) -> list[Array]:
+    """The places of each slot's first visit, then those of its second, and so on."""
+    order = np.argsort(slots, kind="stable")
+    earlier = np.arange(len(slots)) - np.searchsorted(slots[order], slots[order])
+    return np.split(order[np.argsort(earlier, kind="stable")], np.bincount(earlier).cumsum()[:-1])

@@ -11,8 +11,9 @@ from lightning_pergrad.tracking.gradients import Tracker
 from lightning_pergrad.tracking.host_stats import HostStats
 from lightning_pergrad.tracking.outliers import Outlier
 from lightning_pergrad.tracking.samples import SampleTable
+from lightning_pergrad.tracking.usual import Usual, UsualError
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass
@@ -28,15 +29,13 @@ class RunState:
     carried: list[Outlier] = field(default_factory=list)
     saved_batches: int = 0
 
-    def add(self, stats: HostStats, scores_samples: bool) -> None:
-        """Take in one step."""
+    def add(self, stats: HostStats) -> None:
+        """Take in one step, but for its samples."""
         if stats.optimizer not in self.trackers:
             self.trackers[stats.optimizer] = Tracker(stats.layers)
         tracker = self.trackers[stats.optimizer]
         with np.errstate(all="ignore"):
-            self.backlog.append((stats, outliers := tracker.add(stats)))
-            if scores_samples and stats.coverage.measured and stats.ids is not None:
-                self.samples.add(stats, *tracker.relative(stats), [stats.index(o.position) for o in outliers])
+            self.backlog.append((stats, tracker.add(stats)))
 
     def clear_backlog(self) -> None:
         """Its steps have been reported."""
@@ -72,10 +71,11 @@ class RunState:
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "RunState":
+        state = _from_version_1(state) if state.get("version") == 1 else state
         if state.get("version") != VERSION:
             raise ValueError(
-                f"The saved statistics have format {state.get('version')!r}, and this release reads format {VERSION}. "
-                "Upgrade lightning-pergrad to continue them."
+                f"The saved statistics have format {state.get('version')!r}, and this release reads formats up to "
+                f"{VERSION}. Upgrade lightning-pergrad to continue them."
             )
         return cls(
             {index: Tracker.restore(tracker) for index, tracker in state["trackers"].items()},
@@ -85,3 +85,13 @@ class RunState:
             [Outlier(*fields) for fields in state["outliers"]],
             state["saved_batches"],
         )
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It had no labels or rarities, and kept the usual loss with each tracker."""
+    usual = {
+        index: Usual(UsualError(tracker["usual_error"], tracker["usual_error"], tracker["examples"])).state()
+        for index, tracker in state["trackers"].items()
+    }
+    samples = state["samples"] | {"more": {}, "usual": usual, "supervised": False, "reads_losses": True}
+    return state | {"version": 2, "samples": samples}

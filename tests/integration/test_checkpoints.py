@@ -46,7 +46,7 @@ def test_a_run_that_is_killed_and_resumed_continues_its_statistics(tmp_path):
         Path(folder).rename(f"whole_{folder}")
     with pytest.raises(RuntimeError, match="killed"):
         run([PerGradCallback(), LambdaCallback(on_train_batch_end=kill)], 3)
-    assert torch.load("saved/epoch=1.ckpt", weights_only=True)["callbacks"]["PerGradCallback"]["version"] == 1
+    assert torch.load("saved/epoch=1.ckpt", weights_only=True)["callbacks"]["PerGradCallback"]["version"] == 2
     run([resumed], 3, "saved/epoch=1.ckpt")
     assert resumed.noise_scales()[""] == pytest.approx(whole.noise_scales()[""], rel=1e-9, nan_ok=True)
     assert table() == want

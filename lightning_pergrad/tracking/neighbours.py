@@ -1,0 +1,153 @@
+"""Each sample's latest sketches, and the search among them for near copies and for similar samples."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from lightning_pergrad.tracking.host_stats import SKETCHES, Array
+
+#: Only the samples that were seen first are sketched. They take 256 bytes each.
+LIMIT = 1 << 20
+#: Copies are sought within the leaves of this many random trees. A pair that one tree parts, another keeps together.
+_TREES, _LEAF = 4, 512
+#: A copy is at most this share as far as the `_REFERENCE`-th neighbour.
+_NEAR, _REFERENCE = 0.25, 8
+#: Sketches of equal inputs differ by less than this share of their length.
+_ROUNDING = 2e-6
+_CHUNK, _HALF_MAX = 1 << 13, float(np.finfo(np.float16).max)
+
+
+class Neighbours:
+    """Rows are slots. Zeros stand for a sketch that is missing."""
+
+    def __init__(self) -> None:
+        self._inputs: Array = np.zeros((0, *SKETCHES["input"].shape), np.float32)
+        self._features: Array = np.zeros((0, *SKETCHES["features"].shape), np.float16)
+        self._count = 0
+
+    def put(self, slots: Array, sketches: Array) -> None:
+        if slots.max(initial=0) >= LIMIT:
+            slots, sketches = slots[slots < LIMIT], sketches[slots < LIMIT]
+        has_input, has_features = (np.isfinite(sketches[name].sum(1)) for name in ("input", "features"))
+        if has_input.any() or has_features.any():
+            self._make_room(int(slots.max()) + 1)
+            self._inputs[slots[has_input]] = sketches["input"][has_input]
+            self._features[slots[has_features]] = sketches["features"][has_features].clip(-_HALF_MAX, _HALF_MAX)
+
+    def _make_room(self, count: int) -> None:
+        """Sizes are a factor of four apart, so that the old and the new together stay under 300 MB."""
+        self._count = max(self._count, count)
+        if count > len(self._inputs):
+            size = next(size for shift in range(10, -1, -2) if (size := LIMIT >> shift) >= count)
+            self._inputs = _lengthened(self._inputs, size)
+            self._features = _lengthened(self._features, size)
+
+    def keep(self, slots: Array) -> None:
+        """These slots, in rising order, become the first."""
+        slots = slots[slots < self._count]
+        for table in (self._inputs, self._features):
+            for start in range(0, len(slots), _CHUNK):
+                moved = slots[start : start + _CHUNK]
+                table[start : start + len(moved)] = table[moved]
+            table[len(slots) : self._count] = 0
+        self._count = len(slots)
+
+    def searchable(self) -> Array:
+        """The slots whose inputs have a sketch."""
+        return np.flatnonzero(self._inputs[: self._count].any(1))
+
+    def copies(self) -> Array:
+        """For each slot that of a near copy, or -1."""
+        slots, copies = self.searchable(), np.full(self._count, -1, np.int32)
+        if len(slots) < 2:
+            return copies
+        nearest, (first, middle, last) = self._search(slots)
+        # Where most inputs have many exact copies, what tells the samples apart is not in the batch's tensors.
+        if len(slots) > _REFERENCE and not np.median(last) > 0:
+            return copies
+        near = first == 0
+        if len(slots) > 2 * _REFERENCE:
+            # In d dimensions, chance puts a neighbour within t of the k-th about k·tᵈ of the time, and the ratio of
+            # any two neighbours' distances tells d (Facco et al. 2017). Chance may name about half a sample in all.
+            halving = float(np.median(middle[last > 0] / last[last > 0]))
+            share = min(_NEAR, halving ** np.log2(2 * _REFERENCE * len(slots)))
+            # One of many copies has only copies for neighbours, so no neighbourhood counts as unusually small.
+            near |= first < share * np.maximum(last, np.quantile(last, 0.1))
+        copies[nearest[near]] = slots[near]
+        copies[slots[near]] = nearest[near]
+        return copies
+
+    def _search(self, slots: Array) -> tuple[Array, Array]:
+        """Each one's nearest, and the distances to that, to the middle neighbour and to the reference."""
+        nearest, distances = np.zeros(len(slots), np.int32), np.full((3, len(slots)), np.inf, np.float32)
+        trees, random = _TREES if len(slots) > _LEAF else 1, np.random.default_rng(0)
+        with tqdm(desc="pergrad: comparing samples", total=trees * len(slots), delay=2, unit_scale=True) as progress:
+            for _ in range(trees):
+                for leaf in self._leaves(slots, np.arange(len(slots), dtype=np.int32), random):
+                    others, found = _nearest(torch.from_numpy(self._inputs[slots[leaf]]))
+                    nearest[leaf] = np.where(found[0] < distances[0, leaf], slots[leaf[others]], nearest[leaf])
+                    distances[:, leaf] = np.minimum(distances[:, leaf], found)
+                    progress.update(len(leaf))
+        return nearest, distances
+
+    def _leaves(self, slots: Array, members: Array, random: np.random.Generator) -> Iterator[Array]:
+        if len(members) <= _LEAF:
+            yield members
+            return
+        direction = random.standard_normal(self._inputs.shape[1], np.float32)
+        chunks = (slots[members[start : start + _CHUNK]] for start in range(0, len(members), _CHUNK))
+        order = np.concatenate([self._inputs[chunk] @ direction for chunk in chunks]).argpartition(len(members) // 2)
+        halves = np.array_split(members[order], 2)
+        del order
+        for half in halves:
+            yield from self._leaves(slots, half, random)
+
+    def similar(self, slots: Array, count: int) -> list[list[tuple[int, float]]]:
+        """For each slot, its nearest and their distances. Both sketches count alike, and a random pair is 1 apart."""
+        if not len(slots):
+            return []
+        tables = [table[: self._count] for table in (self._inputs, self._features)]
+        known = np.flatnonzero(tables[0].any(1) | tables[1].any(1))
+        asked = slots[np.isin(slots, known)]
+        if not len(asked):
+            return [[] for _ in slots]
+        parts = [table[known[:: 1 + len(known) // _CHUNK]].astype(np.float32) for table in tables]
+        scales = [
+            (t, part.mean(0), part.var(0).sum()) for t, part in zip(tables, parts, strict=True) if part.std(0).any()
+        ]
+
+        def points(rows: Array) -> Tensor:
+            scaled = [(table[rows] - mean) / np.sqrt(2 * len(scales) * spread) for table, mean, spread in scales]
+            return torch.from_numpy(np.hstack([np.zeros((len(rows), 1)), *scaled], dtype=np.float32))
+
+        queries, best = points(asked), torch.empty(len(asked), 0)
+        places = torch.empty(len(asked), 0, dtype=torch.long, device="cpu")
+        for rows in np.split(known, range(_CHUNK, len(known), _CHUNK)):
+            found, at = torch.cdist(queries, points(rows)).topk(min(count + 1, len(rows)), largest=False)
+            best, places = torch.cat([best.cpu(), found], 1), torch.cat([places, torch.from_numpy(rows)[at]], 1)
+            best, at = best.topk(min(count + 1, best.shape[1]), largest=False)
+            places = places.gather(1, at)
+        lists = {
+            slot: [pair for pair in zip(others, distances, strict=True) if pair[0] != slot][:count]
+            for slot, others, distances in zip(asked.tolist(), places.tolist(), best.tolist(), strict=True)
+        }
+        return [lists.get(slot, []) for slot in slots.tolist()]
+
+
+def _lengthened(table: Array, size: int) -> Array:
+    longer = np.zeros((size, table.shape[1]), table.dtype)
+    longer[: len(table)] = table
+    return longer
+
+
+def _nearest(points: Tensor) -> tuple[Array, Array]:
+    """As `Neighbours._search`, among these points alone. Distances within rounding are zero."""
+    centred, count = (points - points.mean(0)).double(), min(_REFERENCE, len(points) - 1)
+    lengths = centred.square().sum(1)
+    squares = torch.addmm(lengths, centred, centred.T, alpha=-2).fill_diagonal_(torch.inf)
+    squares, others = squares.topk(count, largest=False)
+    distances = (squares[:, [0, (count - 1) // 2, -1]].T + lengths).clamp_(min=0).sqrt_()
+    return others[:, 0].numpy(), distances.where(distances > _ROUNDING * points.norm(dim=1), 0).numpy()
