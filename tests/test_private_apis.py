@@ -165,3 +165,19 @@ def test_lightnings_step_axis_accumulation_and_loaders():
 def test_tensorboard_keeps_only_a_sample_of_each_tag(kind, kept):
     assert data_ingester.DEFAULT_TENSOR_SIZE_GUIDANCE.get(kind) == kept
     assert list(data_ingester.DEFAULT_SIZE_GUIDANCE.values()) == [10]
+
+
+def test_the_compilers_wrappers_set_its_callback_once_on_the_way_in_and_once_on_the_way_out(monkeypatch):
+    frames, calls = torch_compat.dynamo().eval_frame, []
+    original = frames._maybe_set_eval_frame
+
+    def noting(callback):
+        calls.append((inspect.currentframe().f_back, callback is not None))
+        return original(callback)
+
+    compiled = torch.compile(lambda inner: inner(), backend="eager")
+    compiled(disabled := torch.compiler.disable(lambda: None))
+    monkeypatch.setattr(frames, "_maybe_set_eval_frame", noting)
+    compiled(disabled)
+    assert [watches for _, watches in calls] == [True, False, True, False]
+    assert (calls[0][0], calls[1][0]) == (calls[3][0], calls[2][0])

@@ -18,7 +18,7 @@ from lightning_pergrad.execute.handover import GraphResults
 from lightning_pergrad.execute.losses import count_parts
 from lightning_pergrad.execute.saved import peeking
 from lightning_pergrad.execute.uses import FactorMaker
-from lightning_pergrad.factors import Computed, Dense, Factor, Scattered, Summed, devices
+from lightning_pergrad.factors import Computed, Dense, Factor, Scattered, Summed
 from lightning_pergrad.ownership.owners import Owners
 from lightning_pergrad.ownership.tracer import Tracer, base_id
 from lightning_pergrad.plan.cache import Analysis
@@ -301,7 +301,7 @@ def rehearse(inner: InnerPass) -> Parcel | None:
     if not inner.has_backward:
         return None
     inner.start()
-    with devices.for_compiler(), torch.autograd.set_multithreading_enabled(False):
+    with torch.autograd.set_multithreading_enabled(False):
         seeds = list(map(torch.empty_like, inner.roots))
         torch.autograd.grad(inner.roots, inner.edges, seeds, allow_unused=True)
         return inner.finish()

@@ -46,7 +46,7 @@ class Variant:
     ) -> tuple[Effect, parcel.Parcel | None, bool]:
         fakes = stand_ins.fakes()
         try:
-            with torch_compat.compiling(), stand_ins.faking():
+            with torch_compat.compiling(), stand_ins.faking(), devices.for_compiler():
                 inner = InnerPass(self.module, self.request, size, fakes)
                 found = backward(inner)
         except Unmeasurable:

@@ -13,7 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_pergrad import torch_compat
 from lightning_pergrad.factors import Conv, Factor, Outer, devices
+from lightning_pergrad.ownership.storages import locate
+from lightning_pergrad.ownership.tracer import base_id
 from lightning_pergrad.rules import Use
+from lightning_pergrad.torch_compat import hint
 
 _MM, _CONV = torch.ops.aten.mm.default, torch.ops.aten.convolution_backward.default
 #: For each product that has a fused form: which input is the weight, and the name under which the other is saved.
@@ -50,7 +53,11 @@ def fuse(use: Use, factor: Factor) -> tuple[Factor, Substitute | None]:
     grads, limits = use.grad_output, devices.costs(factor.device)
     if not limits.fuses or not isinstance(factor, Outer | Conv) or grads.dtype in devices.HALF:
         return factor, None
-    if grads.nbytes <= limits.groupable or not use.owners.complete or not factor.forms_gradients(fused=True):
+    if (
+        hint(grads.numel()) * grads.element_size() <= limits.groupable
+        or not use.owners.complete
+        or not factor.forms_gradients(fused=True)
+    ):
         return factor, None
     name = use.node.name()
     if name == "ConvolutionBackward0":
@@ -67,7 +74,7 @@ def fuse(use: Use, factor: Factor) -> tuple[Factor, Substitute | None]:
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride()
+    return base_id(tensor), locate(tensor)[0]
 
 
 def _product(left: Tensor, right: Tensor, total: Tensor) -> Substitute:

@@ -1,6 +1,7 @@
 """What differs between devices. Methods are chosen by these numbers and by shapes, never by a clock."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 from collections.abc import Iterator
@@ -34,7 +35,7 @@ class Costs:
 CPU = Costs(chunk=1 << 20, trip=128, groupable=1 << 17, waiting=4 << 20, fuses=True)
 ACCELERATOR = Costs(chunk=1 << 25, trip=1024, groupable=16 << 20, waiting=128 << 20, fuses=False)
 #: A compiler plans the memory, and would unroll a loop over chunks. No temporary is much larger than its factor.
-COMPILED = Costs(chunk=1 << 60, trip=128, groupable=0, waiting=0, fuses=False)
+_UNCHUNKED = {each: dataclasses.replace(each, chunk=1 << 60) for each in (CPU, ACCELERATOR)}
 HALF = (torch.bfloat16, torch.float16)
 _HOST = torch.device("cpu")
 _broken_kernels: set[str] = set()
@@ -43,7 +44,8 @@ is_for_compiler = _for_compiler.get
 
 
 def costs(device: torch.device) -> Costs:
-    return COMPILED if is_for_compiler() else CPU if device == _HOST else ACCELERATOR
+    found = CPU if device == _HOST else ACCELERATOR
+    return _UNCHUNKED[found] if is_for_compiler() else found
 
 
 @contextlib.contextmanager

@@ -100,7 +100,7 @@ class Outer(Fusable):
                 norms.append(row_sq_norms(block.flatten(1)))
                 if total is not None:
                     block = block.view(-1, self.groups, *block.shape[1:])
-                    total[:, band] += block[0] if len(block) == 1 else block.sum(0)
+                    total[:, band] += block[0] if hint(block.shape[0]) == 1 else block.sum(0)
             pieces.append(add_up(norms))
         return (self._over_groups(join(pieces)),) + (() if total is None else (total.flatten(),))
 

@@ -188,6 +188,13 @@ def test_coupling_is_reported_from_inside():
     assert "batch normalisation" in step_of(model, (x, y), compiled).coupled[0]
 
 
+def test_on_a_cpu_a_weight_gradient_that_is_formed_by_example_is_not_computed_again(large):
+    model, backend = nn.Linear(24, 24, bias=False), Backend()
+    assert_inside(model, (torch.randn(4, 400, 24),), torch.compile(squares, backend=backend))
+    targets = [str(node.target) for node in backend.backwards[-1].graph.nodes]
+    assert (targets.count("aten.bmm.default"), targets.count("aten.mm.default")) == (1, 0)
+
+
 def test_autocast():
     def losses(m, x):
         with torch.autocast("cpu", torch.bfloat16):
@@ -263,3 +270,27 @@ def test_inductor_draws_the_same_dropout_and_honours_options(large):
         assert_close(step.param_norms, want)
         assert_close({name: p.grad for name, p in model.named_parameters()}, plain, 1e-6)
     assert any("bmm" in str(graph) for graph in seen)
+
+
+def test_inductors_caches_tell_variants_with_the_same_inputs_apart(large):
+    def rectified(m, x):
+        return m(x).relu().sum((1, 2))
+
+    model, batch = nn.Linear(6, 3), floats()
+    for losses in (squares, rectified, squares):
+        torch.compiler.reset()
+        assert_inside(model, batch, compiled := torch.compile(losses), losses)
+        assert_close(per_example(model, batch, compiled), per_example(model, batch, losses))
+
+
+def test_a_variant_marks_for_cuda_graphs_the_inputs_that_the_users_graph_marks():
+    static = []
+
+    class Noting(Backend):
+        def forward(self, module, inputs):
+            static.append(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+            return super().forward(module, inputs)
+
+    assert_inside(mlp(), floats(), torch.compile(squares, backend=Noting()))
+    assert len(static[0]) == 6
+    assert static[1] == [*static[0], 7]
