@@ -18,11 +18,14 @@ from benchmarks.images import load, print_table
 from examples.finetune_gpt2 import paragraphs
 from lightning_pergrad import Monitor
 
-SIZE, STEPS, DRAWS = 16, 600, 4000
+SIZE = 16
 
 
 class Images:
     """Fashion-MNIST at half its width, and a classifier."""
+
+    #: The number of micro-batches that a run measures. The truth takes three times as many.
+    budget = 2000
 
     def __init__(self, *layers):
         images, self.labels = load("fashion", 10_000)
@@ -47,6 +50,8 @@ class Halves(Images):
 class Text:
     """The next byte of Python's reference manual, from the two before it, in sentences or in pieces of one length."""
 
+    budget = 300
+
     def __init__(self, packed=False):
         text = " ".join(paragraphs()).encode()
         pieces = [text[at : at + 128] for at in range(0, len(text) - 128, 128)] if packed else re.split(rb"\. ", text)
@@ -70,11 +75,12 @@ def draws(problem, steps, parts=1):
 def train(problem, steps, rate):
     """The noise scale with its interval, and what was said."""
     optimizer = torch.optim.Adam(problem.net.parameters(), rate)
-    with contextlib.redirect_stdout(said := io.StringIO()), Monitor(problem.net, strict=True) as monitor:
+    monitor = Monitor(problem.net, sample_id=-1, strict=True)
+    with contextlib.redirect_stdout(said := io.StringIO()), monitor:
         for parts in steps:
             optimizer.zero_grad()
-            for batch in map(problem.batch, parts):
-                with monitor.capture(batch):
+            for rows in parts:
+                with monitor.capture((*(batch := problem.batch(rows)), rows)):
                     (monitor.watch(problem.loss(*batch)) / len(parts)).backward()
             optimizer.step()
             monitor.step()
@@ -84,10 +90,10 @@ def train(problem, steps, rate):
 def truth(problem):
     """From the gradients of many batches, each by an ordinary backward pass."""
     parameters = list(problem.net.parameters())
-    losses = (problem.loss(*problem.batch(rows)) for (rows,) in draws(problem, DRAWS))
+    losses = (problem.loss(*problem.batch(rows)) for (rows,) in draws(problem, 3 * problem.budget))
     grads = torch.stack([nn.utils.parameters_to_vector(torch.autograd.grad(loss, parameters)) for loss in losses])
     variance = grads.var(0).sum()
-    return float(SIZE * variance / (grads.mean(0).square().sum() - variance / DRAWS))
+    return float(SIZE * variance / (grads.mean(0).square().sum() - variance / len(grads)))
 
 
 def shown(scale, lower, upper):
@@ -107,7 +113,7 @@ def coupled():
     }
     for name, problem in problems.items():
         train(problem, draws(problem, 100), 3e-3)
-        found = (shown(*train(problem, draws(problem, STEPS // parts, parts), 0)[0]) for parts in (1, 2, 4))
+        found = (shown(*train(problem, draws(problem, problem.budget // parts, parts), 0)[0]) for parts in (1, 2, 4))
         yield name, f"{truth(problem):.3g}", *found
 
 

@@ -1,5 +1,6 @@
 """One step's estimate of how its gradient scatters, from whichever parts of it are independent of each other."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -44,10 +45,14 @@ class RankScatter:
         imbalances = np.array([result.coupling.imbalance() for result in results])
         own = [by_layer(r.names, r.sq_totals.numpy(force=True)) for r in results if r.sq_totals is not None]
         sq_norms = sum(own, np.zeros(len(index.layers))) if len(own) == len(results) else None
-        trained = np.zeros(len(index.layers), bool)
-        trained[[index.layer_numbers[name] for name in step.names().union(step.missed)]] = True
+        trained = _layers_among(index, (step.totals.names, tuple(step.missed), *(r.names for r in results)))
         whole, shard = np.where(sharded, 0, totals).sum(), np.where(sharded, totals, 0).sum()
         return cls(sizes, imbalances, sq_norms, trained, whole, shard)
+
+
+@functools.lru_cache(maxsize=8)
+def _layers_among(index: ParameterIndex, names: tuple[tuple[str, ...], ...]) -> Array:
+    return np.isin(np.arange(len(index.layers)), [index.layer_numbers[name] for some in names for name in some])
 
 
 def compares_batches(step: RankStep, ranks: int, may_wait: bool) -> bool:

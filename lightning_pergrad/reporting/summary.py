@@ -8,14 +8,20 @@ from typing import Any
 from lightning_pergrad.dashboard.link import link
 from lightning_pergrad.reporting.reporter import Outputs
 from lightning_pergrad.reporting.verdict import counted, verdict
+from lightning_pergrad.tracking.causes import BASES, MEANINGS
 from lightning_pergrad.tracking.state import RunState
+
+#: The number of samples that are named for each cause.
+_NAMED = 3
 
 
 def summary(lines: Mapping[int, Mapping[str, Any]], state: RunState, outputs: Outputs, said: Collection[str]) -> str:
     """From each optimizer's last history line. A reason that has been `said` is not given again."""
     rows = []
     for optimizer, line in sorted(lines.items()):
-        found, whose = verdict([line]), f" (optimizer {optimizer})" if outputs.optimizers > 1 else ""
+        # Steps that were not measured may have been skipped since that line.
+        found = verdict([{**line, "skipped_total": state.trackers[optimizer].incidents.skipped}])
+        whose = f" (optimizer {optimizer})" if outputs.optimizers > 1 else ""
         detail = "" if found.detail in said else f" {found.detail}"
         rows.append(f"{outputs.prefix(0).partition('/')[0]}{whose}: {found.headline}.{detail}")
         rows += [f"  {sentence}" for sentence in (found.advice, *found.notes) if sentence]
@@ -37,7 +43,16 @@ def _outliers(state: RunState) -> str:
 
 
 def _suspects(state: RunState) -> Iterator[str]:
-    yield from ()
+    ranking = state.samples.rank(0, compare=True)
+    if not ranking.total:
+        return
+    found = {cause: ids for cause, ids in ranking.by_cause(_NAMED).items() if ids}
+    basis = "" if ranking.basis == "loss" else f" {BASES[ranking.basis]}"
+    count = sum(ranking.counts.values())
+    yield f"Suspects: {f'{count:,}' if count else 'none'} of {counted(ranking.total, 'sample')}.{basis}"
+    for cause, ids in found.items():
+        some = ", ".join(map(repr, ids)) + (", ..." if ranking.counts[cause] > len(ids) else "")
+        yield f"  {cause}: {ranking.counts[cause]:,} ({some}). {MEANINGS[cause]}"
 
 
 def _link(outputs: Outputs) -> Iterator[str]:

@@ -12,7 +12,7 @@ from lightning_pergrad.tracking.incidents import Incidents
 from lightning_pergrad.tracking.outliers import Detector, Outlier
 from lightning_pergrad.tracking.running_noise import RunningNoise
 
-#: The number of examples over which the usual error and the usual norms of layers are averaged.
+#: The number of examples over which the usual norms of layers are averaged.
 _MEMORY = 2048
 
 
@@ -26,7 +26,7 @@ class Tracker:
         self.noise = RunningNoise(len(layers), self.incidents)
         #: Each layer's usual mean squared norm. It is zero for one that was never measured.
         self.usual: Array = np.zeros(len(layers))
-        self._usual_error, self._usual_gain, self._examples = 0.0, 0.0, 0
+        self._examples = 0
 
     def add(self, stats: HostStats) -> list[Outlier]:
         """Take in a step, and return its outliers."""
@@ -35,25 +35,13 @@ class Tracker:
         outliers = self.detector.flag(stats)
         self.incidents.add(stats, outliers)
         self.noise.add(stats, outliers)
-        errors, sq_norms = _errors(stats), np.where(np.isfinite(stats.layer_sq_norms), stats.layer_sq_norms, 0)
-        if np.isfinite(errors + stats.norms).all() and not (outliers and self._examples):
-            self._examples = min(self._examples + len(errors), max(_MEMORY, 8 * len(errors)))
-            rate, gains = len(errors) / self._examples, _gains(stats)
-            self._usual_error += rate * (float(errors.mean()) - self._usual_error)
-            if (known := np.isfinite(gains)).any():
-                self._usual_gain += rate * (float(gains[known].mean()) - self._usual_gain)
-            self.usual += rate * (sq_norms - self.usual)
+        size, sq_norms = len(stats.norms), np.where(np.isfinite(stats.layer_sq_norms), stats.layer_sq_norms, 0)
+        if np.isfinite(stats.norms).all() and not (outliers and self._examples):
+            self._examples = min(self._examples + size, max(_MEMORY, 8 * size))
+            self.usual += size / self._examples * (sq_norms - self.usual)
         else:
             self.usual = np.where(self.usual > 0, self.usual, sq_norms)
         return outliers
-
-    def relative(self, stats: HostStats) -> tuple[Array, Array]:
-        """Each example's error as a multiple of what is usual at this stage of training, and the level of its input.
-
-        Tokens have no level. In its place comes the gain, which is high where the targets' gradients all agree.
-        """
-        levels = _gains(stats) / (self._usual_gain or np.nan) if np.isnan(stats.levels[0]) else stats.levels
-        return _errors(stats) / (self._usual_error or np.nan), levels
 
     def _relabel(self, layers: tuple[str, ...]) -> None:
         """The model gained or lost layers. Those that stay keep their statistics."""
@@ -68,8 +56,6 @@ class Tracker:
             **self.noise.state(),
             "incidents": dataclasses.asdict(self.incidents),
             "usual": torch.tensor(self.usual),
-            "usual_error": self._usual_error,
-            "usual_gain": self._usual_gain,
             "examples": self._examples,
             "recent_norms": torch.tensor(self.detector.norms),
             "recent_targets": torch.tensor(self.detector.targets),
@@ -81,18 +67,7 @@ class Tracker:
         tracker.incidents = Incidents(**state.get("incidents", {}))
         tracker.noise = RunningNoise(len(tracker.layers), tracker.incidents)
         tracker.noise.load(state)
-        tracker._usual_error, tracker._usual_gain = state["usual_error"], state["usual_gain"]
         tracker._examples = state["examples"]
         arrays = (state[key].numpy(force=True).copy() for key in ("usual", "recent_norms", "recent_targets"))
         tracker.usual, tracker.detector.norms, tracker.detector.targets = arrays
         return tracker
-
-
-def _errors(stats: HostStats) -> Array:
-    """The best of what the graph told about how wrong the model is."""
-    return next((x for x in (stats.losses, stats.errors) if not np.isnan(x).all()), stats.norms)
-
-
-def _gains(stats: HostStats) -> Array:
-    """The norm of the whole gradient over that of the gradient at the output."""
-    return np.asarray(stats.norms / np.where(stats.errors > 0, stats.errors, np.nan))
