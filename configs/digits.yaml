@@ -10,6 +10,10 @@ data:
     batch_size: 64
     wrong_labels: 40
     unscaled: 1
+    noisy: 12
+    duplicates: 10
+    stamped: 15
+    unlabelled: 3
 trainer:
   max_epochs: 30
   log_every_n_steps: 10

@@ -1,7 +1,9 @@
 """The routes of the tab."""
 
+import fnmatch
 import functools
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,9 +14,20 @@ from tensorboard.backend import http_util
 from tensorboard.plugins import base_plugin
 from werkzeug import Request
 
-from lightning_pergrad.dashboard import views
-from lightning_pergrad.dashboard.runs import History, Json, LaterFormat, read_details, read_history, stamp
+from lightning_pergrad.dashboard import heat_map, review, views
+from lightning_pergrad.dashboard.link import whereabouts
+from lightning_pergrad.dashboard.review import Review
+from lightning_pergrad.dashboard.runs import (
+    History,
+    Json,
+    LaterFormat,
+    callback_folders,
+    read_details,
+    read_history,
+    stamp,
+)
 from lightning_pergrad.reporting import formats
+from lightning_pergrad.reporting.formats import Location
 
 _STATIC = Path(__file__).parent / "static"
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
@@ -46,8 +59,10 @@ class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
     def get_plugin_apps(self) -> dict[str, Any]:
         routes = {
             "/runs": self._runs,
+            "/optimizers": self._optimizers,
             "/overview": self._overview,
             "/layers": self._layers,
+            "/causes": self._causes,
             "/samples": self._samples,
             "/samples.csv": self._table,
             "/sample": self._sample,
@@ -57,28 +72,28 @@ class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             routes[f"/static/{path.relative_to(_STATIC).as_posix()}"] = functools.partial(_file, path)
         return {route: Request.application(functools.partial(_respond, handler)) for route, handler in routes.items()}
 
-    def _folders(self, request: Request) -> Iterator[tuple[str, Path]]:
-        """The runs that TensorBoard lists and that have a history."""
+    def _folders(self, request: Request, wanted: str = "") -> Iterator[tuple[str, Location]]:
+        """Each callback with a history in a run that TensorBoard lists. One with a name goes by its own folder's."""
         flags, environ = self._context.flags, request.environ
         context, experiment = plugin_util.context(environ), plugin_util.experiment_id(environ)
         roots = [("", flags.logdir)] if flags.logdir else list(map(_named_root, (flags.logdir_spec or "").split(",")))
         for run in self._context.data_provider.list_runs(context, experiment_id=experiment):
-            for prefix, root in roots:
-                folder = Path(root).expanduser() / run.run_name.removeprefix(prefix) / formats.FOLDER
-                if run.run_name.startswith(prefix) and next(folder.glob(formats.HISTORY), None):
-                    yield run.run_name, folder
-                    break
+            for prefix, root in roots if wanted.startswith(run.run_name) or not wanted else ():
+                if run.run_name.startswith(prefix):
+                    inside = [part for part in run.run_name.removeprefix(prefix).split("/") if part != "."]
+                    for label, folder in callback_folders(formats.locate(os.path.expanduser(root), *inside)):
+                        yield run.run_name if label == formats.FOLDER else f"{run.run_name}/{label}", folder
 
-    def _folder(self, request: Request) -> Path:
-        run = request.args.get("run")
-        if (folder := next((folder for name, folder in self._folders(request) if name == run), None)) is None:
+    def _folder(self, request: Request) -> Location:
+        run = request.args.get("run", "")
+        if (folder := next((folder for name, folder in self._folders(request, run) if name == run), None)) is None:
             raise _BadParameter("run must be a run that TensorBoard lists, with per-sample gradients.")
         return folder
 
     def _read(self, request: Request) -> tuple[History, Json, int]:
         folder = self._folder(request)
         history = read_history(folder)
-        optimizer = _integer(request, "optimizer") if "optimizer" in request.args else min(history.lines, default=0)
+        optimizer = _integer(request, "optimizer", min(history.lines, default=0))
         if optimizer not in history.lines:
             raise _BadParameter("This run has no steps for that optimizer.")
         return history, read_details(folder), optimizer
@@ -91,38 +106,50 @@ class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             runs.append(
                 {
                     "run": name,
-                    "changed": max(changed for *_, changed in files) // 1000,
+                    "changed": max(changed for *_, changed in files),
                     "size": sum(size for _, size, _ in files),
+                    "folder": whereabouts(folder),
+                    # Tells this run from an earlier one in the same folder.
+                    "started": min(name for name, *_ in files if fnmatch.fnmatch(name, formats.HISTORY)),
                 }
             )
         return sorted(runs, key=lambda run: run["run"])
 
+    def _optimizers(self, request: Request) -> list[int]:
+        return sorted(read_history(self._folder(request)).lines)
+
     def _overview(self, request: Request) -> Json:
         history, details, optimizer = self._read(request)
-        return views.overview(history, details, optimizer) | {
+        return views.overview(history, details, optimizer, _zoom(request)) | {
             "optimizer": optimizer,
             "optimizers": sorted(history.lines),
         }
 
     def _layers(self, request: Request) -> Json:
-        history, _, optimizer = self._read(request)
-        if (metric := request.args.get("metric", "norm")) not in views.METRICS:
-            raise _BadParameter(f"metric must be one of {', '.join(views.METRICS)}.")
-        return views.heat_map(history, optimizer, metric)
+        if (metric := request.args.get("metric", "norm")) not in heat_map.METRICS:
+            raise _BadParameter(f"metric must be one of {', '.join(heat_map.METRICS)}.")
+        return heat_map.heat_map(*self._read(request), metric, _zoom(request))
+
+    def _causes(self, request: Request) -> Json:
+        return Review(self._folder(request)).causes()
 
     def _samples(self, request: Request) -> Json:
-        return views.samples(read_details(self._folder(request)))
+        search, cause, sort = (request.args.get(name, "") for name in ("search", "cause", "sort"))
+        if sort and sort.removeprefix("-") not in review.COLUMNS:
+            raise _BadParameter(f"sort must be one of {', '.join(review.COLUMNS)}, after a - for the largest first.")
+        return Review(self._folder(request)).listing(_integer(request, "rows", review.TOP), search, cause, sort)
 
     def _table(self, request: Request) -> tuple[bytes, str]:
-        if not (path := self._folder(request) / formats.SAMPLES).is_file():
+        if not stamp(folder := self._folder(request), formats.SAMPLES):
             raise _BadParameter("This run has no sample table.")
-        return path.read_bytes(), "text/csv"
+        with formats.open_file(formats.locate(folder, formats.SAMPLES), "rb") as file:
+            return file.read(), "text/csv"
 
     def _sample(self, request: Request) -> Json:
         history, details, _ = self._read(request)
         if (key := request.args.get("id")) is None:
             raise _BadParameter("id is missing.")
-        return views.sample(history, details, key)
+        return views.sample(history, details, key) | Review(self._folder(request)).about(key)
 
     def _step(self, request: Request) -> Json:
         return views.step(*self._read(request), _integer(request, "step"))
@@ -131,10 +158,16 @@ class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
 def _named_root(entry: str) -> tuple[str, str]:
     """An entry of `--logdir_spec`: the prefix of its runs' names, and its folder."""
     name, colon, root = entry.partition(":")
-    return (f"{name}/", root) if colon and not Path(entry).is_absolute() else ("", entry)
+    return (f"{name}/", root) if colon and not (Path(entry).is_absolute() or root.startswith("//")) else ("", entry)
 
 
-def _integer(request: Request, name: str) -> int:
+def _zoom(request: Request) -> range:
+    return range(_integer(request, "from", 0), _integer(request, "to", views.ALL_STEPS[-1]) + 1)
+
+
+def _integer(request: Request, name: str, otherwise: int | None = None) -> int:
+    if otherwise is not None and name not in request.args:
+        return otherwise
     if not re.fullmatch(r"[0-9]{1,18}", text := request.args.get(name, "")):
         raise _BadParameter(f"{name} must be a whole number.")
     return int(text)

@@ -3,15 +3,16 @@
 The tab does not read event files, of which TensorBoard keeps only a random sample of the steps of each tag.
 """
 
+import fnmatch
 import functools
 import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_pergrad.reporting import formats
+from lightning_pergrad.reporting.formats import Location
 
 Json = dict[str, Any]
 Stamp = tuple[tuple[str, int, int], ...]
@@ -35,30 +36,57 @@ class History:
     lines: dict[int, list[Json]] = field(default_factory=dict)
     flags: list[Flag] = field(default_factory=list)
 
-
-def stamp(folder: Path, pattern: str = "[!.]*") -> Stamp:
-    """Changes whenever the files do."""
-    stats = ((path.name, path.stat()) for path in sorted(folder.glob(pattern)))
-    return tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats)
+    def flags_of(self, optimizer: int) -> list[Flag]:
+        return [flag for flag in self.flags if flag.optimizer == optimizer]
 
 
-def read_history(folder: Path) -> History:
+def _entries(folder: Location) -> dict[str, Json]:
+    """What the file system says of each entry, by name and in order."""
+    system, inner = formats.file_system(folder)
+    system.invalidate_cache(inner)
+    try:
+        entries = system.ls(inner, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    return dict(sorted((entry["name"].rstrip("/").rpartition("/")[2], entry) for entry in entries))
+
+
+def callback_folders(run: Location) -> Iterator[tuple[str, Location]]:
+    """The name and place of each folder of the run that has a history."""
+    for name in filter(formats.is_label, _entries(run)):
+        if fnmatch.filter(_entries(folder := formats.locate(run, name)), formats.HISTORY):
+            yield name, folder
+
+
+def stamp(folder: Location, pattern: str = "[!.]*.*") -> Stamp:
+    """The name, size and time in microseconds of each file. It changes whenever they do."""
+    system, entries = formats.file_system(folder)[0], _entries(folder)
+    files = ((name, entries[name]) for name in fnmatch.filter(entries, pattern))
+    return tuple((name, file["size"], int(1e6 * system.modified(file["name"]).timestamp())) for name, file in files)
+
+
+def read_history(folder: Location) -> History:
     """The histories of all fits as one. A resumed fit replaces what the one before did after its checkpoint."""
-    return _history(folder.absolute(), stamp(folder, formats.HISTORY))
+    return _history(folder, stamp(folder, formats.HISTORY))
 
 
-def read_details(folder: Path) -> Json:
-    return _details(folder.absolute() / formats.DETAILS, stamp(folder, formats.DETAILS))
+def read_details(folder: Location) -> Json:
+    return _details(formats.locate(folder, formats.DETAILS), stamp(folder, formats.DETAILS))
+
+
+def status_of(details: Json, optimizer: int) -> Json | None:
+    """What the optimizer's latest step covered."""
+    return next((status for status in details["status"] if status["optimizer"] == optimizer), None)
 
 
 @functools.lru_cache(maxsize=8)
-def _history(folder: Path, files: Stamp) -> History:
+def _history(folder: Location, files: Stamp) -> History:
     lines: dict[int, list[Json]] = defaultdict(list)
     flags: list[Flag] = []
     for name, *_ in files:
         names: dict[int, list[str] | None] = {}
         earlier: set[tuple[int, ...]] = set()
-        for line in _lines(folder / name):
+        for line in _lines(formats.locate(folder, name)):
             if "version" in line:
                 _check(line)
                 for kept in lines.values():
@@ -73,8 +101,8 @@ def _history(folder: Path, files: Stamp) -> History:
     return History({optimizer: kept for optimizer, kept in lines.items() if kept}, flags)
 
 
-def _lines(path: Path) -> Iterator[Json]:
-    with path.open("rb") as file:
+def _lines(path: Location) -> Iterator[Json]:
+    with formats.open_file(path, "rb") as file:
         for text in file:
             try:
                 line = json.loads(text)
@@ -85,10 +113,11 @@ def _lines(path: Path) -> Iterator[Json]:
 
 
 @functools.lru_cache(maxsize=8)
-def _details(path: Path, _: Stamp) -> Json:
+def _details(path: Location, _: Stamp) -> Json:
     empty: Json = {"status": [], "suspects": {}, "outliers": [], "samples": []}
     try:
-        details: Json = json.loads(path.read_bytes())
+        with formats.open_file(path, "rb") as file:
+            details: Json = json.load(file)
     except (OSError, ValueError):
         return empty
     _check(details)

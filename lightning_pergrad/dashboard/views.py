@@ -1,140 +1,130 @@
-"""What each view of the tab is sent. Ids go as text, which JavaScript cannot round."""
+"""What the Overview and the Step view are sent. Ids go as text, which JavaScript cannot round."""
 
-import itertools
-from collections import defaultdict
-from typing import Any
+import bisect
+from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
-from lightning_pergrad.dashboard.runs import History, Json
+from lightning_pergrad.dashboard.runs import History, Json, status_of
 from lightning_pergrad.reporting import formats, layers
 from lightning_pergrad.reporting.layers import Array
+from lightning_pergrad.reporting.verdict import verdict
 
-METRICS = ("norm", "variance", "noise")
-#: No chart is wider than about this many points, and no heat map than this many columns.
-_POINTS, _COLUMNS = 1500, 300
+ALL_STEPS = range(10**18)
+#: No chart is wider than about this many points.
+_POINTS = 1500
+_SUSPECTS, _KEPT_OUTLIERS = 6, 100
 
 
 def _text(sample: int | str | None) -> str | None:
     return None if sample is None else str(sample)
 
 
-def overview(history: History, details: Json, optimizer: int) -> Json:
+def verdict_of(history: History, details: Json, optimizer: int) -> Json:
+    flags = [(flag.step, flag.norm) for flag in history.flags_of(optimizer)]
+    return verdict(history.lines[optimizer], flags, status_of(details, optimizer)).stored()
+
+
+def within(lines: list[Json], steps: range) -> list[Json]:
+    """With one more on each side, so that a curve runs to the edges of its chart."""
+    first, last = (bisect.bisect_left(lines, step, key=lambda line: line["step"]) for step in (steps.start, steps.stop))
+    return lines[max(0, first - 1) : last + 1]
+
+
+def layer_rows(line: Json) -> Array:
+    return formats.unpack(line["layers"]).reshape(len(formats.LAYER_ROWS), -1)
+
+
+def labeller(history: History, details: Json) -> Callable[[str], str]:
+    """A layer is named after its module. Where other layers lie inside that module, its label says which part it is."""
+    names = {name for lines in history.lines.values() for name in lines[-1].get("layer_names") or ()}
+    parents = {name[:at] for name in names for at, letter in enumerate(name) if letter == "."}
+    labels = {name: f"{name}.(own parameters)" for name in names & parents}
+    for status in details["status"]:
+        labels |= status.get("layer_labels", {})
+    return lambda name: labels.get(name, name)
+
+
+def overview(history: History, details: Json, optimizer: int, zoom: range = ALL_STEPS) -> Json:
     """A long run's lines are thinned, keeping the largest norm of those between. Flags never are."""
-    lines = history.lines[optimizer]
+    said, label = verdict_of(history, details, optimizer), labeller(history, details)
+    everything, flags = history.lines[optimizer], history.flags_of(optimizer)
+    lines = within(_ended(everything, said["step"]), zoom)
     starts = np.arange(0, len(lines), -(-len(lines) // _POINTS))
     shown = [lines[end - 1] for end in (*starts[1:], len(lines))]
     quantiles = np.array([line["quantiles"] for line in shown]).T
     quantiles[-1] = np.fmax.reduceat([line["quantiles"][-1] for line in lines], starts)
-    flags = [flag for flag in history.flags if flag.optimizer == optimizer]
-    dossiers = dict(details["samples"])
+    noise = np.array([line["noise"] for line in shown]).T
+    sound = [line for line in everything if said["step"] is None or line["step"] < said["step"]]
+    spoiled = [o for o in details["outliers"] if (o["step"], o["optimizer"]) == (said["step"], optimizer)]
+    first_layer = said["layer"] or next((o["first_layer"] for o in spoiled if o["first_layer"]), None)
+    if first_layer:
+        shown_as = label(first_layer)
+        said |= {"layer": shown_as, "detail": said["detail"].replace(f" {first_layer}.", f" {shown_as}.")}
     return {
+        "verdict": said,
         "steps": [line["step"] for line in shown],
         "quantiles": quantiles.tolist(),
-        "noise": np.array([line["noise"] for line in shown]).T.tolist(),
+        "noise": (noise * np.nan if said["kind"] == "withheld" else noise).tolist(),
+        "grad_norm": [line.get("grad_norm") for line in shown],
         "batch_size": [line["batch_size"] for line in shown],
-        "usual_batch_size": float(np.median([line["batch_size"] for line in lines[-20:]])),
-        "coverage": lines[-1]["coverage"],
+        "usual_batch_size": float(np.median([line["batch_size"] for line in everything[-20:]])),
+        "coverage": everything[-1]["coverage"],
         "flags": [[flag.step, _text(flag.sample), flag.position, flag.norm] for flag in flags],
-        "status": next((status for status in details["status"] if status["optimizer"] == optimizer), None),
-        "noisiest": _noisiest(lines),
-        "suspects": [
-            {"sample": str(sample), "preview": dossiers.get(sample, {}).get("preview")}
-            for sample in details["suspects"].get("sample", [])[:6]
-        ],
+        "flags_elsewhere": sorted(Counter(f.optimizer for f in history.flags if f.optimizer != optimizer).items()),
+        "status": status_of(details, optimizer),
+        "noisiest": _noisiest(sound, label),
+        "suspects": _suspects(details),
+        "causes": details.get("audit", {}).get("causes"),
+        "spoiled": [{"position": o["position"], "preview": o["preview"]} for o in spoiled[:_SUSPECTS]],
     }
 
 
-def _rows(line: Json) -> Array:
-    return formats.unpack(line["layers"]).reshape(len(formats.LAYER_ROWS), -1)
+def _ended(lines: list[Json], step: int | None) -> list[Json]:
+    """Curves stop before the `step` from which nothing is finite. The line that spans it has the norms before it."""
+    if step is None:
+        return lines
+    sound = [line for line in lines if line["step"] < step]
+    after: list[Json] = [line | {"noise": [np.nan] * 3, "grad_norm": None} for line in lines[len(sound) :]]
+    if after and step - 1 > (sound[-1]["step"] if sound else -1):
+        sound.append(after[0] | {"step": step - 1})
+    return sound + [line | {"quantiles": [np.nan] * len(line["quantiles"])} for line in after]
 
 
-def _noisiest(lines: list[Json]) -> list[tuple[str, float]]:
+def _noisiest(lines: list[Json], label: Callable[[str], str]) -> list[tuple[str, float]]:
     """The groups of layers with the largest shares of the variance."""
     if (line := next((line for line in reversed(lines) if "layers" in line and line["layer_names"]), None)) is None:
         return []
-    names, members = zip(*layers.groups(tuple(line["layer_names"])), strict=True)
-    rows = dict(zip(formats.LAYER_ROWS, np.nan_to_num(layers.fold(_rows(line), list(members))), strict=True))
+    names, members = zip(*layers.groups(tuple(map(label, line["layer_names"]))), strict=True)
+    folded = np.nan_to_num(layers.fold(layer_rows(line).astype(float), list(members)), posinf=0)
+    rows = dict(zip(formats.LAYER_ROWS, folded, strict=True))
     variances = rows["mean_variance"] if rows["mean_variance"].any() else rows["variance"]
     top = np.argsort(-variances)[:3]
     return [(names[index], float(variances[index] / variances.sum())) for index in top if variances[index] > 0]
 
 
-def heat_map(history: History, optimizer: int, metric: str) -> Json:
-    """A row for every layer and for every module above one. A noise scale's lower bound goes as its negative."""
-    lines = [line for line in history.lines[optimizer] if "layers" in line and line["layer_names"]]
-    if not lines:
-        return {"steps": [], "rows": [], "values": ""}
-    names = {name: index for index, name in enumerate(lines[-1]["layer_names"])}
-    steps = np.array([line["step"] for line in lines])
-    columns = (steps - steps[0]) * (_COLUMNS - 1) // max(1, steps[-1] - steps[0])
-    starts = np.flatnonzero(np.diff(columns, prepend=-1))
-    ends = np.append(starts[1:], len(lines)) - 1
-    chosen = [lines[end] for end in ends] if metric == "noise" else lines
-    wanted = slice(2, None) if metric == "noise" else slice(METRICS.index(metric), METRICS.index(metric) + 1)
-    values = np.concatenate([_aligned(list(same), wanted, names) for _, same in itertools.groupby(chosen, _naming)])
-
-    rows = _tree([name for name, index in names.items() if not np.isnan(values[..., index]).all()])
-    if not rows:
-        return {"steps": [], "rows": [], "values": ""}
-    folded = layers.fold(values, [[names[name] for name in members] for *_, members in rows])
-    if metric == "noise":
-        scale, lower, _ = layers.noise_scales(*folded.swapaxes(0, 1))
-        cells = np.where(np.isnan(scale), -lower, scale)
-    else:
-        cells = np.fmax.reduceat(np.sqrt(folded[:, 0]) if metric == "norm" else folded[:, 0], starts)
-    described = [{"path": path, "parent": parent, "layers": len(members)} for path, parent, members in rows]
-    return {"steps": steps[ends].tolist(), "rows": described, "values": formats.pack(cells.T)}
+def _suspects(details: Json) -> list[Json]:
+    """The highest scores. Where the table tells ordinary samples from the others, only the others."""
+    columns, kept = details["suspects"], dict(details["samples"])
+    pairs = zip(columns.get("sample", []), columns.get("cause", []), strict=True)
+    top = [sample for sample, cause in pairs if cause][:_SUSPECTS]
+    return [{"sample": str(sample), "preview": kept.get(sample, {}).get("preview")} for sample in top]
 
 
-def _naming(line: Json) -> int:
-    return id(line["layer_names"])
-
-
-def _aligned(lines: list[Json], wanted: slice, names: dict[str, int]) -> Array:
-    """Lines that name their layers alike, rearranged to the model as it was last."""
-    own = {name: index for index, name in enumerate(lines[0]["layer_names"])}
-    values = np.pad(np.stack([_rows(line)[wanted] for line in lines]), ((0, 0), (0, 0), (0, 1)), constant_values=np.nan)
-    return values[..., [own.get(name, -1) for name in names]]
-
-
-def _tree(names: list[str], depth: int = 1, parent: int = -1, rows: Any = None) -> list[tuple[str, int, list[str]]]:
-    """Each row's path, the row above it in the tree, and its layers. A module with one child is skipped."""
-    rows = [] if rows is None else rows
-    children = defaultdict(list)
-    for name in names:
-        children[".".join(name.split(".")[:depth])].append(name)
-    for path, members in children.items():
-        if len(members) == 1:
-            rows.append((members[0], parent, members))
-        elif len(children) == 1:
-            _tree(members, depth + 1, parent, rows)
-        else:
-            rows.append((path, parent, members))
-            _tree(members, depth + 1, len(rows) - 1, rows)
-    return list(rows)
-
-
-def samples(details: Json) -> Json:
-    """The top of the sample table, with previews."""
-    columns, dossiers = details["suspects"], dict(details["samples"])
-    rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-    return {
-        "rows": [
-            row | {"sample": str(row["sample"]), "preview": dossiers.get(row["sample"], {}).get("preview")}
-            for row in rows
-        ]
-    }
+def _relabelled(pairs: list[tuple[str, float]], label: Callable[[str], str]) -> list[tuple[str, float]]:
+    return [(label(name), share) for name, share in pairs]
 
 
 def sample(history: History, details: Json, key: str) -> Json:
-    """One sample's dossier, if it has one, and all its flags."""
-    dossier: Json = next((dossier for known, dossier in details["samples"] if str(known) == key), {})
+    """What is kept of one sample, and all its flags."""
+    kept: Json = next((kept for known, kept in details["samples"] if str(known) == key), {})
     outlier: Json = next((outlier for outlier in details["outliers"] if _text(outlier["sample"]) == key), {})
     return {
-        "history": dossier.get("history", []),
-        "layers": dossier.get("layers") or outlier.get("layers", []),
-        "preview": dossier.get("preview") or outlier.get("preview"),
+        "sample": key,
+        "history": kept.get("history", []),
+        "layers": _relabelled(kept.get("layers") or outlier.get("layers", []), labeller(history, details)),
+        "preview": kept.get("preview") or outlier.get("preview"),
         "flags": [[flag.step, flag.optimizer, flag.norm] for flag in history.flags if _text(flag.sample) == key],
     }
 
@@ -150,11 +140,30 @@ def step(history: History, details: Json, optimizer: int, number: int) -> Json:
     order = sorted(
         ranked, key=lambda position: (position not in flags, -np.nan_to_num(ranked[position][1], nan=np.inf))
     )
+    label = labeller(history, details)
     return {
+        "step": number,
         "size": kept[0]["size"] if kept else None,
         "examples": [
             {"position": at, "sample": _text(ranked[at][0]), "norm": ranked[at][1], "flagged": at in flags}
             for at in order
         ],
-        "outliers": [outlier | {"sample": _text(outlier["sample"]), "ranked": None} for outlier in kept],
+        "outliers": [
+            o
+            | {"sample": _text(o["sample"]), "ranked": None, "layers": _relabelled(o["layers"], label)}
+            | {"first_layer": o["first_layer"] and label(o["first_layer"])}
+            for o in kept
+        ],
+        "lacking": _why_lacking(details, optimizer, number),
+        "skipped": any(number in line.get("skipped", ()) for line in history.lines[optimizer]),
     }
+
+
+def _why_lacking(details: Json, optimizer: int, step: int) -> str:
+    """Why a flag of this step would have no details. Version 1 does not say which step its details reach."""
+    status, full = status_of(details, optimizer), len(details["outliers"]) >= _KEPT_OUTLIERS
+    if status is None or status.get("step", step) < step:
+        return "pending"
+    if "step" not in status:
+        return "unknown" if full else "pending"
+    return "crowded" if full else "lost"

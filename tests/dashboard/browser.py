@@ -7,12 +7,12 @@ import subprocess
 import sys
 import urllib.parse
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 
 @contextlib.contextmanager
 def tensorboard(logdir, *options):
-    """Yields its address."""
+    """Yields its address. A `--port` among the options replaces the free one."""
     command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}", "--host=127.0.0.1", "--port=0"]
     with subprocess.Popen([*command, "--reload_interval=1", *options], stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -33,17 +33,54 @@ def chromium():
             browser.close()
 
 
-def open_tab(browser, address, theme="light"):
-    """The page, the tab's frame, and a list that collects errors and requests to other hosts."""
-    page, problems = browser.new_page(viewport={"width": 1400, "height": 820}, color_scheme=theme), []
-    origin = urllib.parse.urljoin(address, "/")
-    page.on("console", lambda said: said.type == "error" and problems.append(f"{said.text} {said.location}"))
-    page.on("pageerror", lambda error: problems.append(error.stack))
-    page.on("request", lambda request: request.url.startswith((origin, "data:")) or problems.append(request.url))
-    # Older TensorBoards ask for their own fonts outside the path prefix.
-    page.route(
-        "**/font-roboto/*",
-        lambda route: route.continue_(url=route.request.url.replace(address, origin).replace(origin, address)),
-    )
-    page.goto(f"{address}?darkMode={str(theme == 'dark').lower()}#pergrad")
-    return page, page.frame_locator("iframe[src*=pergrad]"), problems
+class Tab:
+    """A page of TensorBoard, the tab's frame in it, and its errors and requests to other hosts."""
+
+    SIZE = {"width": 1400, "height": 820}  # noqa: RUF012
+
+    def __init__(self, browser, address, theme="light"):
+        self.page = page = browser.new_page(viewport=self.SIZE, color_scheme=theme)
+        self.problems = problems = []
+        origin = urllib.parse.urljoin(address, "/")
+        page.on("console", lambda said: said.type == "error" and problems.append(f"{said.text} {said.location}"))
+        page.on("pageerror", lambda error: problems.append(error.stack))
+        own = (origin, "data:", "blob:")
+        page.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
+        if address != origin:  # Older TensorBoards ask for their own fonts outside the path prefix.
+            page.route(
+                "**/font-roboto/*",
+                lambda route: route.continue_(url=route.request.url.replace(address, origin).replace(origin, address)),
+            )
+        self.base = f"{address}?darkMode={str(theme == 'dark').lower()}"
+        page.goto(f"{self.base}#pergrad")
+        self.frame = page.frame_locator("iframe[src*=pergrad]")
+
+    def __call__(self, selector, **filters):
+        return self.frame.locator(selector, **filters)
+
+    def visit(self, run, **state):
+        """Type a link into the address bar, and wait for its run."""
+        fields = ({"run": run} | state).items()
+        hash = "#pergrad" + "".join(
+            f"&pergrad.{name}={urllib.parse.quote(str(value), safe='')}" for name, value in fields
+        )
+        self("main").wait_for()
+        self.page.evaluate("hash => location.hash = hash", hash)
+        expect(self.field("Run")).to_have_value(run)
+
+    def state(self):
+        """What the address bar holds."""
+        fields = urllib.parse.parse_qsl(urllib.parse.urlsplit(self.page.url).fragment)
+        return {name.removeprefix("pergrad."): value for name, value in fields}
+
+    def field(self, label):
+        return self.frame.get_by_label(label, exact=True)
+
+    def button(self, name):
+        return self.frame.get_by_role("button", name=name, exact=True)
+
+    def link(self, name):
+        return self.frame.get_by_role("link", name=name)
+
+    def show(self, view):
+        self("nav").get_by_role("button", name=view).click()

@@ -1,73 +1,107 @@
-// Charts over steps, on a log scale.
+// Charts over steps, on a log scale. One plot lives as long as its chart is on the page, and is given new data.
 
-import { colour, h, number, tip, whole } from "./dom.js";
+import { go, state } from "./state.js";
+import { colour, html, number, tip, whole } from "./ui.js";
+import { useLayoutEffect, useRef } from "./vendor/preact-hooks.js";
 import uPlot from "./vendor/uPlot.esm.js";
 
 const REACH = 9;
-let mounted = [];
-
-/** Call `draw(width)` once `element` is on the page, and whenever its width changes. */
-function whenSized(element, draw, dispose = () => {}) {
-  let width = 0;
-  const observer = new ResizeObserver(() => {
-    if (element.clientWidth && element.clientWidth !== width) requestAnimationFrame(() => draw(width));
-    width = element.clientWidth || width;
-  });
-  observer.observe(element);
-  mounted.push({ isGone: () => width > 0 && !element.isConnected, dispose: () => (observer.disconnect(), dispose()) });
-  return element;
-}
-
-/** Let go of the charts that have been on the page and have left it. */
-export function sweep() {
-  for (const { isGone, dispose } of mounted) if (isGone()) dispose();
-  mounted = mounted.filter(({ isGone }) => !isGone());
-}
+/** Values for the edge of a band that has no end. They do not widen the axis. */
+export const [BOTTOM, TOP] = [1e-300, 1e300];
 
 /**
- * `lines`: `{label, steps, values, stroke, width, dash, dots}`. One without a width only bounds a band.
+ * `lines`: `{label, steps, values, stroke, width, dash, dots, reach}`. One without a width only bounds a band. One with a
+ *   `reach` widens the axis to no more than that factor beyond the lines without.
  * `bands`: `{between: [upper, lower], fill}`, by index into `lines`.
  * `points`: `{step, value, lines, choose}`. One whose value is null is not finite, and sits at the top.
- * `floor`: the axis goes no lower.
+ * `broken`: the step from which nothing is finite. `zooms`: whether it follows the zoom in the URL.
  */
-export function chart({ label, lines, bands = [], points = [], height = 280, floor = 0 }) {
-  const positive = (values) => values.map((value) => (value > 0 ? value : null));
-  const data = uPlot.join(lines.map((line) => [line.steps, positive(line.values)]));
+export function Chart({ label, lines, bands = [], points = [], height = 260, broken = null, zooms = false }) {
+  const holder = useRef();
+  const shown = useRef({}).current;
+  const data = uPlot.join(lines.map((line) => [line.steps, line.values.map((value) => (value > 0 ? value : null))]), lines.map(() => [0, 1]));
   const [first, last] = extent([...data[0], ...points.map((point) => point.step)]);
-  const [low, high] = extent([...data.slice(1).flat(), ...points.map((point) => point.value)].filter((value) => value > 0), 1);
   const margin = Math.max((last - first) / 100, 0.5);
-  const axis = { stroke: colour("muted"), grid: { stroke: colour("grid"), width: 1 }, ticks: { show: false }, font: "12px sans-serif", labelFont: "12px sans-serif" };
-  const options = {
-    height,
-    legend: { show: false },
-    padding: [12, 20, 0, 0],
-    cursor: { y: false, points: { show: false } },
-    scales: {
-      x: { time: false, range: (_, from, to) => (from <= data[0][0] && to >= data[0].at(-1) ? [first - margin, last + margin] : [from, to]) },
-      y: { distr: 3, range: () => [Math.max(low, floor, high / 1e8) / 1.5, high * 1.5] },
-    },
-    axes: [
-      { ...axis, label: "step", size: 28, labelSize: 18, space: last < 1e4 ? 48 : 70, incrs: stepIncrements() },
-      { ...axis, label: `${label} (log scale)`, size: 58, labelSize: 18, splits: (_, __, from, to) => ticks(from, to), filter: (_, all) => all, values: (_, all) => all.map(number) },
-    ],
-    series: [{}, ...lines.map(({ stroke, width = 0, dash, dots, steps }) => ({ stroke, width, dash, points: { show: width > 0 && (dots || steps.length < 3), size: 5, fill: stroke } }))],
-    bands: bands.map(({ between, fill }) => ({ series: between.map((index) => index + 1), fill })),
-    hooks: { draw: [(plot) => drawPoints(plot, points)], ready: [(plot) => followPointer(plot, lines, points)] },
-  };
-  const holder = h(".chart", { style: `height: ${height}px`, role: "img", ariaLabel: `${label} over steps` });
-  let plot;
-  const draw = (width) => (plot ? plot.setSize({ width, height }) : (plot = new uPlot({ ...options, width }, data, holder)));
-  return whenSized(holder, draw, () => plot?.destroy());
+  const steps = zooms && state.from !== null && state.to > state.from ? [state.from, state.to] : [first - margin, last + margin];
+  Object.assign(shown, { label, lines, bands, points, height, broken, zooms, steps, values: fit(lines, points, steps) });
+
+  const looks = JSON.stringify([colour("grid"), bands, lines.map(({ stroke, width, dash }) => [stroke, width, dash])]);
+  useLayoutEffect(() => {
+    const element = holder.current;
+    const plot = (shown.plot = new uPlot({ ...options(shown), width: element.clientWidth }, data, element));
+    const resize = () => element.clientWidth && element.clientWidth !== plot.width && plot.setSize({ width: element.clientWidth, height });
+    const observer = new ResizeObserver(() => requestAnimationFrame(resize));
+    observer.observe(element);
+    return () => (observer.disconnect(), plot.destroy(), tip());
+  }, [looks]);
+  useLayoutEffect(() => shown.plot.setData(data));
+
+  const described = `${label} from ${number(shown.values[0])} to ${number(shown.values[1])}, steps ${whole(Math.max(0, Math.ceil(steps[0])))} to ${whole(Math.floor(steps[1]))}`;
+  return html`<div class="chart" ref=${holder} style="height: ${height}px" role="img" aria-label=${described} />`;
 }
 
-/** `[kind, colour, label]` triples, where the kind is line, dashed, band or dot. */
-export function legend(entries) {
-  return h(".legend", entries.map(([kind, shade, label]) => h("span", h(`i.${kind}`, { style: `color: ${shade}` }), label)));
-}
+/** `[kind, colour, label]` triples, where the kind is line, thin, dashed, dotted, band or dot. */
+export const Legend = ({ entries }) =>
+  html`<div class="legend">${entries.filter(Boolean).map(([kind, shade, label]) => html`<span><i class=${kind} style="color: ${shade}" />${label}</span>`)}</div>`;
 
 function extent(values, otherwise = 0) {
   if (!values.length) return [otherwise, otherwise];
   return values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]);
+}
+
+/** The ends of the value axis, from what lies between the steps in view. */
+function fit(lines, points, [from, to]) {
+  const inView = ({ steps, values }) => {
+    const inside = values.filter((_, at) => steps[at] >= from && steps[at] <= to);
+    // Between two logged steps, the line that joins them is all there is to see.
+    const next = steps.findIndex((step) => step > to);
+    return (inside.length || next < 1 ? inside : values.slice(next - 1, next + 1)).filter((value) => value > BOTTOM && value < TOP);
+  };
+  const marked = points.filter(({ step, value }) => step >= from && step <= to && value > 0).map(({ value }) => value);
+  const [low, high] = extent([...lines.filter((line) => !line.reach).flatMap(inView), ...marked], 1);
+  const outer = lines.filter((line) => line.reach).flatMap((line) => inView(line).map((value) => Math.min(Math.max(value, low / line.reach), high * line.reach)));
+  const [lowest, highest] = extent([low, high, ...outer]);
+  const room = Math.max(1.5, (highest / lowest) ** 0.04);
+  return [lowest / room, highest * room];
+}
+
+function options(shown) {
+  const font = "12px Roboto, system-ui, sans-serif";
+  const axis = { stroke: colour("muted"), grid: { stroke: colour("grid"), width: 1 }, ticks: { show: false }, font, labelFont: font, labelSize: 18 };
+  const series = ({ stroke, width = 0, dash, dots }) => ({
+    stroke,
+    width,
+    dash,
+    // A value between two gaps has no line to show it.
+    points: { show: false, size: 5, fill: stroke, filter: (plot, index) => (width ? alone(plot.data[index], dots) : null) },
+  });
+  return {
+    height: shown.height,
+    legend: { show: false },
+    padding: [12, 20, 0, 0],
+    cursor: { y: false, points: { show: false }, drag: { x: shown.zooms, setScale: false, dist: 6 }, bind: { dblclick: () => null } },
+    scales: { x: { time: false, range: () => shown.steps }, y: { distr: 3, range: () => shown.values } },
+    axes: [
+      { ...axis, label: "step", size: 28, space: () => (shown.steps[1] < 1e4 ? 48 : 70), incrs: stepIncrements() },
+      { ...axis, label: `${shown.label} (log scale)`, size: 58, splits: () => ticks(...shown.values), filter: (_, all) => all, values: (_, all) => all.map(number) },
+    ],
+    series: [{}, ...shown.lines.map(series)],
+    bands: shown.bands.map(({ between, fill }) => ({ series: between.map((index) => index + 1), fill })),
+    hooks: { draw: [(plot) => (drawBroken(plot, shown), drawPoints(plot, shown))], ready: [(plot) => followPointer(plot, shown)], setSelect: [zoom] },
+  };
+}
+
+function alone(values, all) {
+  const own = [...values.keys()].filter((at) => values[at] !== undefined);
+  return own.filter((at, place) => values[at] && (all || !(values[own[place - 1]] || values[own[place + 1]])));
+}
+
+function zoom(plot) {
+  const { left, width } = plot.select;
+  if (!width) return;
+  plot.setSelect({ left: 0, width: 0 }, false);
+  const from = Math.max(0, Math.floor(plot.posToVal(left, "x")));
+  go({ from, to: Math.max(from + 1, Math.round(plot.posToVal(left + width, "x"))) });
 }
 
 const stepIncrements = () => [...Array(10).keys()].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
@@ -75,23 +109,34 @@ const stepIncrements = () => [...Array(10).keys()].flatMap((power) => [1, 2, 5].
 function ticks(from, to) {
   const decades = Math.log10(to / from);
   const digits = decades > 3 ? [1] : decades > 1 ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
+  const stride = Math.ceil(decades / 7) || 1;
   const found = [];
-  for (let power = Math.floor(Math.log10(from)); 10 ** power <= to; power += Math.ceil(decades / 8) || 1) {
+  for (let power = stride * Math.floor(Math.log10(from) / stride); 10 ** power <= to; power += stride) {
     found.push(...digits.map((digit) => digit * 10 ** power).filter((value) => value >= from && value <= to));
   }
   return found;
 }
 
-function place(plot, { step, value }, onCanvas) {
-  return [plot.valToPos(step, "x", onCanvas), plot.valToPos(value ?? plot.scales.y.max, "y", onCanvas)];
+const place = (plot, { step, value }, onCanvas) => [plot.valToPos(step, "x", onCanvas), plot.valToPos(value ?? plot.scales.y.max, "y", onCanvas)];
+
+function drawBroken(plot, { broken }) {
+  if (broken === null) return;
+  const { ctx, bbox } = plot;
+  const left = Math.max(bbox.left, plot.valToPos(broken, "x", true));
+  const width = Math.max(0, bbox.left + bbox.width - left);
+  ctx.save();
+  Object.assign(ctx, { fillStyle: `${colour("flag")}1c`, font: `${12 * devicePixelRatio}px Roboto, system-ui, sans-serif`, textAlign: "center" });
+  ctx.fillRect(left, bbox.top, width, bbox.height);
+  ctx.fillStyle = colour("flag");
+  if (width > 70 * devicePixelRatio) ctx.fillText("not finite", left + width / 2, bbox.top + bbox.height / 2);
+  ctx.restore();
 }
 
-function drawPoints(plot, points) {
+function drawPoints(plot, { points }) {
   const { ctx, bbox } = plot;
   const radius = (points.length > 2000 ? 1.5 : 3.5) * devicePixelRatio;
   ctx.save();
-  ctx.fillStyle = colour("flag");
-  ctx.globalAlpha = 0.85;
+  Object.assign(ctx, { fillStyle: colour("flag"), globalAlpha: 0.85 });
   for (const point of points) {
     const [x, y] = place(plot, point, true);
     if (x < bbox.left || x > bbox.left + bbox.width) continue;
@@ -103,20 +148,21 @@ function drawPoints(plot, points) {
   ctx.restore();
 }
 
-function followPointer(plot, lines, points) {
+function followPointer(plot, shown) {
   const nearest = ({ offsetX, offsetY }) => {
     let [best, shortest] = [null, REACH];
-    for (const point of points) {
+    for (const point of shown.points) {
       const [x, y] = place(plot, point, false);
       const distance = Math.hypot(x - offsetX, y - offsetY);
       if (distance < shortest) [best, shortest] = [point, distance];
     }
     return best;
   };
-  const readout = (index) => [
-    `step ${whole(plot.data[0][index])}`,
-    ...lines.flatMap(({ label }, line) => (label && plot.data[line + 1][index] ? [`${label}: ${number(plot.data[line + 1][index])}`] : [])),
-  ];
+  const readout = (index) => {
+    const said = ({ label }, line) => [label, plot.data[line + 1][index]];
+    const known = shown.lines.map(said).filter(([label, value]) => label && value > BOTTOM && value < TOP);
+    return [`step ${whole(plot.data[0][index])}`, ...known.map(([label, value]) => `${label}: ${number(value)}`)];
+  };
   plot.over.addEventListener("mousemove", (event) => {
     const point = nearest(event);
     plot.over.style.cursor = point ? "pointer" : "";
@@ -124,4 +170,5 @@ function followPointer(plot, lines, points) {
   });
   plot.over.addEventListener("mouseleave", () => tip());
   plot.over.addEventListener("click", (event) => nearest(event)?.choose());
+  plot.over.addEventListener("dblclick", () => shown.zooms && go({ from: null, to: null }));
 }

@@ -1,90 +1,179 @@
 // Is the gradient noisy, where, and which samples stand out?
 
-import { chart, legend } from "./charts.js";
-import { card, colour, h, link, note, number, preview, shares, who, whole } from "./dom.js";
+import { BOTTOM, Chart, Legend, TOP } from "./charts.js";
+import { Thumbnail } from "./previews.js";
+import { ask, useAnswer } from "./server.js";
+import { go, state } from "./state.js";
+import { CAUSES, Card, Link, Note, Shares, Waiting, Zoom, abbreviator, colour, counted, html, number, who, whole } from "./ui.js";
 
-/** How far the noise scale must be from the batch size for either to dominate. */
-const CLEARLY = 1.5;
+export function Overview({ subject, run, others }) {
+  const zoom = { from: state.from, to: state.to };
+  const answer = useAnswer("overview", subject, zoom);
+  if (!answer.value) return html`<${Waiting} answer=${answer} />`;
+  const data = answer.value;
+  // Another run is shown by the same optimizer if it has that one. Its whole curve stands in while a zoomed one loads.
+  const withData = (other) => {
+    const its = { run: other.name, optimizer: ask("optimizers", { run: other.name }).value?.includes(state.optimizer) ? state.optimizer : null };
+    return { ...other, data: ask("overview", { ...its, ...zoom }).value ?? ask("overview", its).value };
+  };
+  const runs = [{ ...run, data }, ...others.map(withData).filter((other) => other.data)];
+  const broken = data.verdict.kind === "not_finite";
+  return html`
+    <div class="page">
+      <div class="answers">
+        <${Verdict} verdict=${data.verdict} />
+        <${Noisiest} data=${data} />
+        <${broken ? Culprits : Suspects} data=${data} />
+      </div>
+      ${runs.length > 1 && html`<${Compared} runs=${runs} />`}
+      <div class="pair"><${Norms} runs=${runs} /><${Noise} runs=${runs} /></div>
+      <${Coverage} data=${data} />
+    </div>`;
+}
 
-export async function overview(app) {
-  const runs = await Promise.all(app.compared().map(async (run) => ({ ...run, data: await app.overview(run.name) })));
-  const [{ data }] = runs;
-  return [
-    h(".answers", noiseAnswer(data), layersAnswer(app, data), samplesAnswer(app, data)),
-    h(".pair", normsCard(app, runs), noiseCard(runs)),
-    coverageCard(data),
+const Verdict = ({ verdict: { kind, headline, detail, advice, notes, step, layer } }) => html`
+  <${Card} title="How noisy is the gradient?" kind="verdict ${kind}">
+    <p class="headline">${headline}</p>
+    <${Note}>${[detail, layer && !detail.includes(layer) && `The backward pass first met it in ${layer}.`, ...notes].filter(Boolean).join(" ")}<//>
+    ${advice && html`<p class="advice">${advice}</p>`}
+    ${step !== null && html`<${Link} to=${{ view: "step", step, position: null }}>Open step ${whole(step)}<//>`}
+  <//>`;
+
+function Noisiest({ data: { noisiest, verdict } }) {
+  const when = verdict.step === null ? "" : `, before step ${whole(verdict.step)}`;
+  return html`
+    <${Card} title="Where is the noise?">
+      ${noisiest.length ? html`<${Shares} pairs=${noisiest} /><${Note}>Shares of the variance${when}.<//>` : html`<${Note}>No variance was measured${when}.<//>`}
+      <${Link} to=${{ view: "layers", metric: noisiest.length ? "variance" : "norm" }}>All layers<//>
+    <//>`;
+}
+
+function Tiles({ entries }) {
+  const short = abbreviator(entries.map(({ name }) => name), 14);
+  const tile = ({ name, preview, to }) =>
+    html`<${Link} key=${name} class="mini" title=${name} to=${to}>${preview?.png && html`<${Thumbnail} shown=${preview} />`}<span class="name ${preview?.png ? "" : "tag"}">${short(name)}</span><//>`;
+  return html`<div class="minis">${entries.map(tile)}</div>`;
+}
+
+function Suspects({ data: { suspects, causes } }) {
+  const title = "Which samples need a look?";
+  if (!suspects.length && !causes) return html`<${Card} title=${title} about="Samples are unknown in this run. Pass sample_id= to name them." />`;
+  const found = Object.entries(causes ?? {}).filter(([, count]) => count > 0);
+  const to = (change) => ({ view: "samples", cause: null, search: "", rows: null, sample: null, ...change });
+  return html`
+    <${Card} title=${title}>
+      <${Tiles} entries=${suspects.map(({ sample, preview }) => ({ name: sample, preview, to: to({ sample }) }))} />
+      ${causes && !found.length && html`<${Note}>None stands out.<//>`}
+      <div class="counts">${found.map(([cause, count]) => html`<${Link} key=${cause} class="tag" to=${to({ cause })}>${CAUSES[cause]} <b>${whole(count)}</b><//>`)}</div>
+      <${Link} to=${to()}>Review samples<//>
+    <//>`;
+}
+
+/** Who was flagged at the step from which nothing is finite. Most of a batch at once points to no one. */
+function Culprits({ data: { verdict, flags, spoiled, usual_batch_size: batch } }) {
+  const found = flags.filter(([step, , , norm]) => step === verdict.step && norm === null);
+  const title = "Is a sample to blame?";
+  if (!found.length) return html`<${Card} title=${title} about="No example was flagged at step ${whole(verdict.step)}." />`;
+  if (found.length > Math.max(1, batch / 2)) {
+    const about = `No one sample stands out: ${counted(found.length, "example")} of step ${whole(verdict.step)} were not finite at once. Look at the steps before it, and at the learning rate.`;
+    return html`<${Card} title=${title} about=${about}><${Link} to=${{ from: Math.max(0, verdict.step - 50), to: Math.max(1, verdict.step - 1) }}>Zoom to the steps before<//><//>`;
+  }
+  const entry = ([step, sample, position]) => ({
+    name: sample ?? `position ${position}`,
+    preview: spoiled.find((outlier) => outlier.position === position)?.preview,
+    to: { view: "step", step, position },
+  });
+  return html`
+    <${Card} title=${title}>
+      <${Tiles} entries=${found.slice(0, 6).map(entry)} />
+      <${Note}>${counted(found.length, "example")} flagged as not finite at step ${whole(verdict.step)}.<//>
+    <//>`;
+}
+
+const Compared = ({ runs }) => html`
+  <section class="card compared">
+    ${runs.map(({ name, shade, data: { verdict } }) => html`
+      <span key=${name} class="name" style="color: ${shade}">${name}</span><strong>${verdict.headline}</strong><span class="note">${verdict.detail}</span>`)}
+  </section>`;
+
+function Norms({ runs: [{ data, shade, name }, ...others] }) {
+  const { steps, quantiles, flags_elsewhere: elsewhere } = data;
+  const looks = [
+    // The smallest norms of a fitted model would squeeze the rest into the top of the chart.
+    { label: "5%", reach: 10 },
+    { label: "25%", reach: 10 },
+    { label: "median", width: 2 },
+    { label: "75%" },
+    { label: "95%" },
+    { label: "largest", width: 0.75 },
   ];
-}
-
-function noiseAnswer({ noise, usual_batch_size: batch }) {
-  const [scale, lower, upper] = noise.map((values) => values.at(-1));
-  const question = "How noisy is the gradient?";
-  if (lower === null) return card(question, null, h("p.headline", "Not known yet"), note("It takes two steps with a variance."));
-  const otherwise = scale === null || upper > 4 * lower ? "Too early to tell" : "As much noise as signal";
-  const verdict = lower > CLEARLY * batch ? "Mostly noise" : upper !== null && upper < batch / CLEARLY ? "Mostly signal" : otherwise;
-  const estimate = scale === null ? `at least ${number(lower)}` : `${number(scale)} (${number(lower)} to ${number(upper)})`;
-  const advice = { "Mostly noise": " A larger batch would average much of it away.", "Mostly signal": " A larger batch would add little." }[verdict];
-  return card(question, null, h("p.headline", verdict), note(`The noise scale is ${estimate} examples, and the batch has ${whole(batch)}.${advice ?? ""}`));
-}
-
-function layersAnswer(app, { noisiest }) {
-  const content = noisiest.length ? [shares(noisiest), note("Shares of the variance.")] : note("No variance was measured.");
-  return card("Where is the noise?", null, content, link("All layers", () => app.go({ view: "layers", metric: "variance" })));
-}
-
-function samplesAnswer(app, { suspects }) {
-  const pictures = suspects.some((suspect) => suspect.preview?.png);
-  const tile = ({ sample, preview: shown }) =>
-    h("button.tile", { title: sample, onclick: () => app.go({ view: "samples", sample }) }, pictures && (preview(shown) ?? h("span.picture.small")), h("span.name", sample));
-  const content = suspects.length ? [h(".tiles", suspects.map(tile)), link("All suspects", () => app.go({ view: "samples" }))] : note("Samples are unknown in this run. Pass sample_id= to name them.");
-  return card("Which samples need a look?", null, content);
-}
-
-function normsCard(app, [{ data, shade, name }, ...others]) {
-  const names = ["5%", "25%", "median", "75%", "95%", "largest"];
-  const widths = [0, 0, 2, 0, 0, 0.75];
-  const lines = data.quantiles.map((values, index) => ({ label: names[index], steps: data.steps, values, stroke: shade, width: widths[index] }));
-  lines.push(...others.map((run) => ({ label: `median of ${run.name}`, steps: run.data.steps, values: run.data.quantiles[2], stroke: run.shade, width: 2 })));
+  const hasBatch = data.grad_norm.some((norm) => norm > 0);
+  const lines = [
+    ...quantiles.map((values, index) => ({ ...looks[index], steps, values, stroke: shade })),
+    { label: "batch gradient", steps, values: data.grad_norm, stroke: colour("muted"), width: 1, dash: [2, 3], reach: 100 },
+    ...others.map((run) => ({ label: `median of ${run.name}`, steps: run.data.steps, values: run.data.quantiles[2], stroke: run.shade, width: 2 })),
+  ];
   const bands = [{ between: [4, 0], fill: `${shade}26` }, { between: [3, 1], fill: `${shade}40` }];
   const points = data.flags.map(([step, sample, position, value]) => ({
     step,
     value,
     lines: () => [who({ sample, position }), `step ${whole(step)}`, `norm: ${number(value)}`],
-    choose: () => app.go({ view: "step", step, position }),
+    choose: () => go({ view: "step", step, position }),
   }));
-  const entries = [["line", shade, others.length ? `median of ${name}` : "median"], ["band", shade, "25–75% and 5–95%"], ["thin", shade, "largest"], ["dot", colour("flag"), `flagged (${whole(points.length)})`]];
-  entries.push(...others.map((run) => ["line", run.shade, run.name]));
-  // The smallest norms of a fitted model would squeeze the rest into the top of the chart.
-  const medians = [data, ...others.map((run) => run.data)].flatMap(({ quantiles }) => quantiles[2].filter((median) => median > 0));
-  const floor = medians.length ? Math.min(...medians) / 10 : 0;
-  const explanation = "How large each example's gradient is. Click a flagged point to open its step; drag to zoom.";
-  return card("Gradient norms", explanation, chart({ label: "norm", lines, bands, points, floor }), legend(entries));
-}
-
-function noiseCard(runs) {
-  const [{ data, shade }] = runs;
-  const { steps, noise: [scale, lower, upper] } = data;
-  const lines = [
-    { steps, values: upper.map((value, index) => value && Math.min(value, 20 * scale[index])), stroke: shade },
-    { steps, values: lower.map((value, index) => (scale[index] === null ? null : value)), stroke: shade },
-    { label: "batch size", steps, values: data.batch_size, stroke: colour("muted"), width: 1.5 },
+  const entries = [
+    ["line", shade, others.length ? `median of ${name}` : "median"],
+    ["band", shade, "25–75% and 5–95%"],
+    ["thin", shade, "largest"],
+    hasBatch && ["dotted", colour("muted"), "batch gradient"],
+    ["dot", colour("flag"), `flagged (${whole(points.length)}${elsewhere.length ? " in this optimizer" : ""})`],
+    ...others.map((run) => ["line", run.shade, run.name]),
   ];
-  for (const { name, shade: stroke, data: own } of runs) {
-    const suffix = runs.length > 1 ? ` (${name})` : "";
-    const bounds = own.noise[1].map((value, index) => (own.noise[0][index] === null ? value : null));
-    lines.push({ label: `noise scale${suffix}`, steps: own.steps, values: own.noise[0], stroke, width: 2 });
-    lines.push({ label: `at least${suffix}`, steps: own.steps, values: bounds, stroke, width: 2, dash: [4, 4] });
-  }
-  const entries = runs.map((run) => ["line", run.shade, runs.length > 1 ? `${run.name}, batch ${whole(run.data.usual_batch_size)}` : "noise scale"]);
-  entries.push(["band", shade, "95% interval"], ["dashed", shade, "lower bound"], ["line", colour("muted"), "batch size"]);
-  const explanation = "The batch size at which noise and signal are equal. Above the batch in use, noise dominates.";
-  return card("Noise scale", explanation, chart({ label: "examples", lines, bands: [{ between: [0, 1], fill: `${shade}33` }] }), legend(entries));
+  return html`
+    <${Card} title="Gradient norms" about="How large each example's gradient is. Click a flagged point to open its step; drag to zoom.">
+      <${Zoom} />
+      <${Chart} label="norm" lines=${lines} bands=${bands} points=${points} broken=${data.verdict.step} zooms />
+      <${Legend} entries=${entries} />
+    <//>`;
 }
 
-function coverageCard({ coverage, status }) {
-  const byReason = (pairs) => Object.entries(Object.groupBy(pairs, ([, reason]) => reason)).map(([reason, group]) => [reason, group.map(([name]) => name)]);
-  const caveat = (kind, reason, names = []) =>
-    h("li", h("strong", `${kind}: `), `${reason}.`, names.length > 0 && h("details", h("summary", `${names[0]}${names.length > 1 ? ` and ${names.length - 1} more` : ""}`), names.join(", ")));
+/** A run's five lines: the ends of its interval, its scale, its lower bound where there is no scale, and its batch. */
+function noiseLines({ name, shade: stroke, data: { steps, noise: [scale, lower, upper], batch_size: batch } }, several) {
+  const label = (text) => (several ? `${text} (${name})` : text);
+  // From zero to no end is no interval at all.
+  const bounded = (values, end) => values.map((value, at) => (lower[at] === null || !(lower[at] || upper[at]) ? null : value || end));
+  return [
+    { label: label("at most"), steps, values: bounded(upper, TOP), stroke, reach: 4 },
+    { label: label("at least"), steps, values: bounded(lower, BOTTOM), stroke, reach: 4 },
+    { label: label("noise scale"), steps, values: scale, stroke, width: 2 },
+    { steps, values: lower.map((value, at) => (scale[at] === null ? value : null)), stroke, width: 2, dash: [5, 4] },
+    { label: label("batch size"), steps, values: batch, stroke: several ? stroke : colour("muted"), width: 1.5, dash: [2, 3] },
+  ];
+}
+
+function Noise({ runs }) {
+  const [{ data, shade }] = runs;
+  const several = runs.length > 1;
+  const about = "The batch size at which noise and signal are equal. Above the batch in use, noise dominates.";
+  if (!several && data.verdict.kind === "withheld") return html`<${Card} title="Noise scale" about=${about}><p class="blank">${data.verdict.headline}</p><//>`;
+  const bands = runs.map((run, at) => ({ between: [5 * at, 5 * at + 1], fill: `${run.shade}${several ? "24" : "33"}` }));
+  const named = (run) => [["line", run.shade, run.name], ["dotted", run.shade, `its batch of ${whole(run.data.verdict.batch)}`]];
+  const entries = several ? runs.flatMap(named) : [["line", shade, "noise scale"], ["dotted", colour("muted"), "batch size"]];
+  const neutral = several ? colour("muted") : shade;
+  const hasBound = runs.some(({ data: { noise } }) => noise[0].some((scale, at) => scale === null && noise[1][at] > 0));
+  return html`
+    <${Card} title="Noise scale" about=${about}>
+      <${Chart} label="examples" lines=${runs.flatMap((run) => noiseLines(run, several))} bands=${bands} broken=${data.verdict.step} zooms />
+      <${Legend} entries=${[...entries, ["band", neutral, "95% interval"], hasBound && ["dashed", neutral, "only a lower bound"]]} />
+    <//>`;
+}
+
+function Coverage({ data: { coverage, status } }) {
+  const byReason = (pairs) => [...Map.groupBy(pairs, ([, reason]) => reason)].map(([reason, group]) => [reason, group.map(([name]) => name)]);
+  const caveat = (kind, reason, names = []) => html`
+    <li key="${kind} ${reason}">
+      <strong>${kind}: </strong>${reason}.
+      ${names.length > 0 && html`<details><summary>${names[0]}${names.length > 1 && ` and ${names.length - 1} more`}</summary>${names.join(", ")}</details>`}
+    </li>`;
   const uncovered = Object.entries(status?.uncovered ?? {}).map(([name, [reason]]) => [name, reason]);
   const caveats = [
     ...byReason(uncovered).map(([reason, names]) => caveat("Not measured", reason, names)),
@@ -92,6 +181,6 @@ function coverageCard({ coverage, status }) {
     ...byReason(Object.entries(status?.slow ?? {})).map(([reason, names]) => caveat("Exact but slow", `no rule for ${reason}`, names)),
     ...(status?.no_variance ? [caveat("No variance", status.no_variance)] : []),
   ];
-  const explanation = caveats.length || !status ? "The share of the trained parameters that these numbers include." : "Every trained parameter is measured, and the examples do not interact.";
-  return card(`Coverage: ${Math.floor(coverage * 1000) / 10}%`, explanation, caveats.length > 0 && h("ul.caveats", caveats));
+  const about = caveats.length || !status ? "The share of the trained parameters that these numbers include." : "Every trained parameter is measured, and the examples do not interact.";
+  return html`<${Card} title="Coverage: ${Math.floor(coverage * 1000) / 10}%" about=${about}>${caveats.length > 0 && html`<ul class="caveats">${caveats}</ul>`}<//>`;
 }

@@ -1,94 +1,176 @@
-// The table of suspects, and one sample's history and layers.
+// Reviewing samples: a summary by cause, each cause's gallery, the whole table, and what has been marked.
 
-import { chart, legend, sweep } from "./charts.js";
-import { card, colour, h, link, note, number, preview, shares, whole } from "./dom.js";
+import { areSaved, download, mark, marksOf } from "./marks.js";
+import { Thumbnail, isWide } from "./previews.js";
+import { Labels, Mark, Sample, labelName } from "./sample.js";
+import { ask, url, useAnswer } from "./server.js";
+import { adjust, go, state } from "./state.js";
+import { CAUSES, Card, Link, Note, Waiting, abbreviator, counted, html, item, moveAmongItems, number, usePinned, whole } from "./ui.js";
+import { useLayoutEffect, useRef } from "./vendor/preact-hooks.js";
 
+const PAGE = 100;
+/** How many of each cause the summary shows, of pictures and of wider previews. */
+const [PICTURES, OTHERS] = [16, 6];
 const COLUMNS = {
   sample: ["Sample", "Its index in the dataset, or its sample_id"],
   base_index: ["Base index", "Its index in the dataset under the Subset"],
-  score: ["Score", "Relative loss, raised where the input is odd. A typical sample has about 1 or less"],
-  cause: ["Likely fault", "What looks at fault, if the sample is wrong"],
+  score: ["Score", "How suspect it is. A typical sample has about 1 or less"],
+  cause: ["Cause", "What looks wrong with it"],
+  label: ["Label", "Its label, and the one that the model suggests"],
   relative_loss: ["Relative loss", "Its loss, as a multiple of the mean at the time"],
   input_oddness: ["Oddness", "How many deviations its input is from the usual"],
+  rarity: ["Rarity", "How unlike the rest it is. An ordinary sample has about 1"],
   mean_norm: ["Mean norm", "Its mean gradient norm"],
   flags: ["Flags", "How often it was an outlier in its step"],
 };
-const ROUNDED = new Set(["score", "relative_loss", "input_oddness", "mean_norm"]);
-const PAGE = 100;
 
-export async function samples(app) {
-  const { rows } = await app.get("samples");
-  const { state } = app;
-  if (!rows.length) return card("Samples", null, note("This run's samples are unknown, so it has no table. Pass sample_id= to name them. The Step view still has each outlier's position."));
+export function Samples({ subject, run }) {
+  const answer = ask("causes", { run: run.run });
+  const summary = answer.value;
+  const first = summary && (summary.causes.find(({ rows }) => rows.length)?.rows ?? summary.top)[0]?.sample;
+  const isSummary = !state.search && state.cause === null;
+  usePinned(isSummary && state.sample === null && first !== undefined && { sample: first });
+  if (!summary) return html`<${Waiting} answer=${answer} />`;
+  if (first === undefined) return html`<${Card} kind="empty" title="No sample table yet" about="If this run's samples are unknown, pass sample_id= to name them. The Step view still has each outlier's position." />`;
 
-  const keys = Object.keys(COLUMNS).filter((key) => key in rows[0]);
-  const [table, count, detail] = [h("table"), h("span.note"), h("aside.detail")];
-  let limit = PAGE;
-
-  async function choose(sample) {
-    state.sample = sample;
-    redraw();
-    const shown = await dossier(app, sample);
-    if (state.sample === sample) detail.replaceChildren(shown);
-    sweep();
-  }
-
-  function heading(key) {
-    const onclick = () => {
-      state.sort = { key, descending: state.sort.key === key ? !state.sort.descending : key !== "sample" };
-      redraw();
-    };
-    const ariaSort = state.sort.key !== key ? "none" : state.sort.descending ? "descending" : "ascending";
-    return h(`th.${key}`, { ariaSort }, h("button", { title: COLUMNS[key][1], onclick }, COLUMNS[key][0]));
-  }
-
-  function line(row) {
-    const cell = (key) => (key === "sample" ? link(row.sample) : ROUNDED.has(key) ? number(row[key]) : String(row[key]));
-    const properties = { ariaSelected: String(row.sample === state.sample), onclick: () => choose(row.sample) };
-    return h("tr", properties, h("td.preview", preview(row.preview)), keys.map((key) => h(`td.${key}`, { title: key === "sample" ? row.sample : "" }, cell(key))));
-  }
-
-  function redraw() {
-    const { key, descending } = state.sort;
-    const words = (row) => [row.sample, row.base_index, row.cause, row.preview?.text].join(" ").toLowerCase();
-    const order = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : (a ?? Number.MAX_VALUE) - (b ?? Number.MAX_VALUE));
-    const found = rows.filter((row) => words(row).includes(state.search.toLowerCase())).sort((a, b) => (descending ? -1 : 1) * order(a[key], b[key]));
-    const more = found.length > limit && h("tfoot", h("tr", h("td", { colSpan: keys.length + 1 }, link("Show more", () => ((limit += PAGE), redraw())))));
-    table.replaceChildren(h("thead", h("tr", h("th.preview", "Preview"), keys.map(heading))), h("tbody", found.slice(0, limit).map(line)), more || "");
-    count.textContent = state.search ? `${whole(found.length)} of the top ${whole(rows.length)}` : `The top ${whole(rows.length)}`;
-  }
-
-  await choose(state.sample ?? rows[0].sample);
-  const oninput = ({ target }) => ((state.search = target.value), redraw());
-  const search = h("input", { type: "search", placeholder: "Search samples", ariaLabel: "Search samples", value: state.search, oninput });
-  const download = h("a.key", { href: app.url("samples.csv"), download: "samples.csv" }, "Download CSV");
-  const explanation = "The samples that the model keeps getting wrong, or whose input is odd, over the whole run.";
-  return h(".split", card("Samples", explanation, h(".toolbar", search, count, download), h(".scroll", table)), detail);
+  // Tiles and lines put their rows in `listed` as they are drawn.
+  const review = { run, marks: marksOf(run), names: summary.class_names, listed: new Map() };
+  const found = summary.causes.filter(({ count }) => count > 0);
+  const lists = [[null, "Summary"], ...found.map(({ cause, count }) => [cause, CAUSES[cause], count]), ["all", "All", summary.samples], ["marked", "Marked", review.marks.size]];
+  const tab = ([cause, title, count = null]) => html`
+    <button key=${cause} class="tag" aria-pressed=${cause === state.cause && !state.search} onClick=${() => go({ cause, search: "", rows: null, sample: cause === "marked" ? state.sample : null })}>
+      ${title} ${count !== null && html`<b>${whole(count)}</b>`}
+    </button>`;
+  const list = isSummary ? Summary : state.cause === "marked" && !state.search ? Marked : Listing;
+  return html`
+    <div class="panes two">
+      <section class="card pane">
+        <div class="toolbar">
+          <input type="search" placeholder="Search ids and text" aria-label="Search samples" value=${state.search} onInput=${({ target }) => adjust({ search: target.value, rows: null })} />
+          <span class="downloads">
+            <a href=${url("samples.csv", { run: run.run })} download="samples.csv">Download CSV</a>
+            <button class="action" disabled=${!review.marks.size} onClick=${() => download(run)}>Download marks</button>
+          </span>
+        </div>
+        <div class="counts">${lists.map(tab)}</div>
+        ${!areSaved(run) && html`<p class="caution" role="alert">This browser does not let the tab store marks. Download them before you leave the page.</p>`}
+        <div key=${state.search ? "search" : state.cause} class="scroll samples" onKeyDown=${moveAmongItems}>
+          <${list} subject=${subject} summary=${summary} review=${review} />
+        </div>
+      </section>
+      ${state.sample !== null && html`<${Sample} subject=${subject} review=${review} summary=${summary} />`}
+    </div>`;
 }
 
-async function dossier(app, sample) {
-  const { history, layers, flags, preview: shown } = await app.get("sample", { id: sample });
-  const visits = [...new Map([...history, ...flags.map(([step, , norm]) => [step, norm])])].sort(([a], [b]) => a - b);
-  const { shade } = app.compared()[0];
-  const { steps, quantiles } = await app.overview();
-  const lines = [
-    { label: "norm", steps: visits.map(([step]) => step), values: visits.map(([, norm]) => norm), stroke: shade, width: 1.5, dots: true },
-    { label: "median of all", steps, values: quantiles[2], stroke: colour("muted"), width: 1 },
+function Summary({ subject, summary: { causes, top, samples, caveat, compared }, review }) {
+  const broken = ask("overview", subject).value?.verdict.step ?? null;
+  const cautions = [
+    caveat,
+    broken !== null && `The gradient has not been finite since step ${whole(broken)}. A sample may rank high only because it was in that step.`,
   ];
-  const points = flags.map(([step, optimizer, value]) => ({
-    step,
-    value,
-    lines: () => [`flagged at step ${whole(step)}`, `norm: ${number(value)}`],
-    choose: () => app.go({ view: "step", step, optimizer, position: null }),
-  }));
-  const entries = [["line", shade, "this sample"], ["thin", colour("muted"), "median of all"], ["dot", colour("flag"), "flagged"]];
-  return card(
-    `Sample ${sample}`,
-    shown?.caption,
-    preview(shown, "large"),
-    h("h3", "History"),
-    visits.length ? [chart({ label: "norm", lines, points, height: 200 }), legend(entries)] : note("Histories are kept for the top 100 suspects and the most extreme outliers."),
-    h("h3", "Layers, by share of its squared norm"),
-    layers.length ? shares(layers) : note("Layers and previews are taken when a top suspect is next seen."),
-  );
+  const found = causes.filter(({ count }) => count > 0).map((each) => ({ ...each, rows: each.rows.slice(0, each.rows.some((row) => isWide(row.preview)) ? OTHERS : PICTURES) }));
+  const about = causes.length ? `None of the ${counted(samples, "sample")} stands out. These have the highest scores.` : "An earlier release wrote this run, without a cut-off between suspects and ordinary samples.";
+  const sections = found.length ? found : [{ cause: "all", meaning: about, rows: top }];
+  const listed = sections.some(({ rows, cause }) => rows.some((row) => row.sample === state.sample || (cause === "duplicate" && row.twin?.sample === state.sample)));
+  const section = ({ cause, meaning, count, rows }, at) => html`
+    <section key=${cause} class="cause">
+      <h2>${CAUSES[cause] ?? "Highest scores"} <span class="note">${count && whole(count)}</span></h2>
+      ${!(count <= rows.length) && html`<${Link} to=${{ cause, rows: null }}>Show all<//>`}
+      <${Note}>${meaning}<//>
+      <${Gallery} rows=${rows} review=${review} paired=${cause === "duplicate"} leads=${!at && !listed} />
+    </section>`;
+  return html`
+    ${cautions.filter(Boolean).map((text) => html`<p class="caution">${text}</p>`)}
+    ${sections.map(section)}
+    ${compared === 0 && html`<${Note}>Duplicates and similar samples are looked for when the fit ends.<//>`}`;
+}
+
+/** The properties of a sample's tile or row, which comes into view when it is chosen. */
+function useChoice(row, review, first) {
+  const { sample } = row;
+  review.listed.set(sample, row);
+  const [ref, chosen] = [useRef(), sample === state.sample];
+  useLayoutEffect(() => void (chosen && ref.current.scrollIntoView({ block: "nearest" })), [chosen]);
+  return { ref, "data-sample": sample, ...item(chosen, first, (move) => move({ sample })) };
+}
+
+/** Where `paired`, each sample stands beside its duplicate. Where it `leads`, Tab stops at its first tile. */
+function Gallery({ rows, review, paired, leads }) {
+  const seen = new Set();
+  const unseen = (row) => row && !seen.has(row.sample) && seen.add(row.sample);
+  const groups = rows.map((row) => (unseen(row) ? [row, ...(paired && unseen(row.twin) ? [row.twin] : [])] : [])).filter((group) => group.length);
+  const wide = rows.some((row) => isWide(row.preview));
+  const short = abbreviator([...seen], wide ? 30 : 12);
+  const tile = (row) => html`<${Tile} key=${row.sample} row=${row} name=${short(row.sample)} review=${review} first=${leads && row === rows[0]} />`;
+  const group = (members) => (paired ? html`<div key=${members[0].sample} class="twins">${members.map(tile)}</div>` : tile(members[0]));
+  return html`<div class="gallery ${wide ? "broad" : ""}">${groups.map(group)}</div>`;
+}
+
+const Tile = ({ row, name, review, first }) => html`
+  <div class="tile ${review.marks.get(row.sample)?.action ?? ""}" role="button" title=${row.sample} ...${useChoice(row, review, first)}>
+    <${Thumbnail} shown=${row.preview} />
+    <${Labels} row=${row} names=${review.names} />
+    <span class="name id">${name}</span>
+    <${Mark} sample=${row.sample} review=${review} />
+  </div>`;
+
+function Listing({ summary, review }) {
+  const cause = summary.causes.find(({ cause }) => cause === state.cause && !state.search);
+  const count = state.rows ?? PAGE;
+  const answer = useAnswer("samples", { run: review.run.run, cause: cause?.cause ?? null }, { rows: count, search: state.search, sort: cause ? null : state.sort });
+  const { rows = [], found, total, search } = answer.value ?? {};
+  usePinned(state.sample === null && rows.length > 0 && { sample: rows[0].sample });
+  // The first hit of a new search is the one that was looked for. After a reload, the URL says which was chosen.
+  const searched = useRef(document.activeElement.matches("input") ? "" : state.search);
+  useLayoutEffect(() => {
+    if (search !== state.search || search === searched.current) return;
+    searched.current = search;
+    if (search && rows.length) adjust({ sample: rows[0].sample });
+  }, [search]);
+  if (!answer.value) return html`<${Waiting} answer=${answer} />`;
+
+  const leads = !rows.some((row) => row.sample === state.sample);
+  const partial = total < summary.samples ? ` The table has the top ${whole(total)} of ${whole(summary.samples)} samples.` : "";
+  const about = cause ? cause.meaning : search ? `${whole(found)} of ${counted(total, "sample")} ${found === 1 ? "matches" : "match"}.` : "";
+  return html`
+    ${(about || partial) && html`<${Note}>${about}${partial}<//>`}
+    ${cause ? html`<${Gallery} rows=${rows} review=${review} paired=${cause.cause === "duplicate"} leads=${leads} />` : rows.length > 0 && html`<${Table} rows=${rows} review=${review} leads=${leads} />`}
+    ${found > rows.length && html`<button class="action more" onClick=${() => adjust({ rows: count + PAGE })}>Show more</button>`}`;
+}
+
+function Table({ rows, review, leads }) {
+  const keys = Object.keys(COLUMNS).filter((key) => rows.some((row) => (row[key] ?? null) !== null));
+  const sort = state.sort ?? "-score";
+  const heading = (key) => {
+    const order = { [key]: "ascending", [`-${key}`]: "descending" }[sort] ?? "none";
+    const rising = order === "none" ? ["sample", "base_index", "label"].includes(key) : order === "descending";
+    return html`<th key=${key} class=${key} aria-sort=${order}><button title=${COLUMNS[key][1]} onClick=${() => adjust({ sort: rising ? key : `-${key}` })}>${COLUMNS[key][0]}</button></th>`;
+  };
+  const short = abbreviator(rows.map((row) => row.sample), 26);
+  const cell = (row) => (key) => {
+    const value = row[key] ?? null;
+    const special = { sample: () => short(value), cause: () => value, label: () => html`<${Labels} row=${row} names=${review.names} />`, flags: () => whole(value), base_index: () => value };
+    return html`<td class=${key} title=${key === "sample" ? value : undefined}>${value === null ? key === "score" && "not finite" : (special[key]?.() ?? number(value))}</td>`;
+  };
+  const line = (row) => html`
+    <${Line} key=${row.sample} row=${row} review=${review} first=${leads && row === rows[0]}>
+      <td class="shown">${row.preview && html`<${Thumbnail} shown=${row.preview} />`}<${Mark} sample=${row.sample} review=${review} /></td>${keys.map(cell(row))}
+    <//>`;
+  return html`<table><thead><tr><th class="shown">Preview</th>${keys.map(heading)}</tr></thead><tbody>${rows.map(line)}</tbody></table>`;
+}
+
+const Line = ({ row, review, first, children }) => html`<tr ...${useChoice(row, review, first)}>${children}</tr>`;
+
+function Marked({ review }) {
+  const { run, marks, names } = review;
+  if (!marks.size) return html`<${Note}>Nothing is marked yet. Choose a sample, then press Keep, Drop or Relabel, or the keys K, D or R.<//>`;
+  const short = abbreviator([...marks.keys()], 48);
+  const clear = () => confirm(`Take away all ${counted(marks.size, "mark")}?`) && mark(run, [...marks.keys()].map((sample) => ({ sample })), null);
+  const line = ([sample, { action, label, cell }], at) => html`
+    <${Line} key=${sample} row=${{ sample, cell }} review=${review} first=${!at && !marks.has(state.sample)}>
+      <td class="sample" title=${sample}>${short(sample)}</td><td class="cause">${action}</td><td class="label wide">${label !== null && labelName(label, names)}</td>
+    <//>`;
+  return html`
+    <${Note}>Marks are stored in this browser only. Download them to apply them. <button class="link" onClick=${clear}>Clear all</button><//>
+    <table><thead><tr><th class="sample">Sample</th><th class="cause">Action</th><th class="label">New label</th></tr></thead><tbody>${[...marks].map(line)}</tbody></table>`;
 }

@@ -1,26 +1,45 @@
 // One spike: the step's examples, ranked, and the layers responsible.
 
-import { bar, card, h, link, note, number, preview, shares, who, whole } from "./dom.js";
+import { Preview } from "./previews.js";
+import { ask, useAnswer } from "./server.js";
+import { OF_OPTIMIZER, state } from "./state.js";
+import { Bar, Card, Link, Note, Shares, Waiting, abbreviator, counted, html, item, moveAmongItems, number, usePinned, who, whole } from "./ui.js";
 
 const LISTED = 200;
+/** Why a flag has no details, by the server's word for it. */
+const LACKING = {
+  pending: "Its details have not been written yet. They follow the flags while the run goes on, and when it ends.",
+  crowded: "Details are kept for the 100 most extreme outliers, and it is not among them.",
+  unknown: "Details are kept for the 100 most extreme outliers. It is not among those that have been written.",
+  lost: "Its details were not kept, as happens to a flag raised just before the checkpoint that a fit resumes from.",
+};
 
-export async function step(app) {
-  const spikes = largestOfEachStep((await app.overview()).flags);
-  if (!spikes.length) return card("Step", null, note("No example was flagged in this run. A flag takes a norm of three times the recent 99th percentile, or one that is not finite."));
+export function Step({ subject }) {
+  const answer = ask("overview", subject);
+  const spikes = largestOfEachStep(answer.value?.flags ?? []);
+  const step = state.step ?? spikes[0]?.step ?? null;
+  usePinned(step !== state.step && { step });
+  if (!answer.value) return html`<${Waiting} answer=${answer} />`;
+  const { optimizer, optimizers, flags_elsewhere: elsewhere } = answer.value;
+  const links = elsewhere.map(([other, count]) => html`<p><${Link} to=${{ ...OF_OPTIMIZER, optimizer: other }}>Optimizer ${other} has ${counted(count, "flag")}<//></p>`);
+  if (step === null) {
+    const about = "A flag takes a norm of three times the recent 99th percentile, once 256 examples have been seen, or a norm that is not finite.";
+    return html`<${Card} kind="empty" title="No example was flagged ${optimizers.length > 1 ? `for optimizer ${optimizer}` : "in this run"}" about=${about}>${links}<//>`;
+  }
 
-  const chosen = app.state.step ?? spikes[0].step;
-  const { examples, outliers, size } = await app.get("step", { step: chosen });
-  const example = examples.find(({ position }) => position === app.state.position) ?? examples[0];
-  const entry = ({ step, norm }) =>
-    h("button", { ariaPressed: String(step === chosen), onclick: () => app.go({ step, position: null }) }, h("span", `step ${whole(step)}`), h("span.number", number(norm)));
-  const list = card("Spikes", spikes.length > LISTED ? `The largest ${LISTED} of ${whole(spikes.length)}.` : "Largest norm first.", h(".spikes.scroll", spikes.slice(0, LISTED).map(entry)));
-  const extent = size === null ? "Only its flags were kept, as other steps were more extreme." : size > examples.length ? `The largest ${examples.length} of its ${whole(size)} examples.` : "Its examples, largest gradient first.";
-  return h(
-    ".three",
-    list,
-    card(`Step ${whole(chosen)}`, extent, h(".scroll", ranking(app, examples, example))),
-    example && h("aside.detail", culprit(app, example, outliers.find(({ position }) => position === example.position))),
-  );
+  const listed = spikes.filter((spike, rank) => rank < LISTED || spike.step === step);
+  const entry = (spike, rank) => html`
+    <div key=${spike.step} role="button" ...${item(spike.step === step, !rank && !spikes.some((other) => other.step === step), (move) => move({ step: spike.step, position: null }))}>
+      <span>step ${whole(spike.step)}</span><span class="number">${number(spike.norm)}</span>
+    </div>`;
+  return html`
+    <div class="panes three">
+      <${Card} title="Spikes" kind="pane" about=${spikes.length > LISTED ? `The largest ${LISTED} of ${whole(spikes.length)}.` : "Largest norm first."}>
+        <div class="spikes scroll" onKeyDown=${moveAmongItems}>${listed.map(entry)}</div>
+        ${links}
+      <//>
+      <${Examples} subject=${subject} step=${step} />
+    </div>`;
 }
 
 function largestOfEachStep(flags) {
@@ -30,33 +49,52 @@ function largestOfEachStep(flags) {
   return Array.from(largest, ([step, norm]) => ({ step, norm })).sort((a, b) => size(b.norm) - size(a.norm));
 }
 
-function ranking(app, examples, chosen) {
+function Examples({ subject, step }) {
+  const answer = useAnswer("step", subject, { step });
+  if (!answer.value) return html`<${Waiting} answer=${answer} />`;
+  const { examples, outliers, size, lacking, skipped } = answer.value;
+  const title = `Step ${whole(answer.value.step)}`;
+  if (!examples.length) return html`<${Card} title=${title} about="No example was flagged at this step, so its examples were not kept." />`;
+
+  const chosen = examples.find(({ position }) => position === state.position) ?? examples[0];
   const logs = examples.filter(({ norm }) => norm > 0).map(({ norm }) => Math.log10(norm));
   const high = Math.max(...logs);
   const low = Math.max(Math.min(...logs) - 0.3, high - 6);
-  const line = (example, rank) => {
-    const { position, sample, norm, flagged } = example;
-    const properties = { ariaSelected: String(example === chosen), onclick: () => app.go({ position }) };
-    const length = norm === null ? 1 : (Math.log10(norm) - low) / (high - low);
-    const name = sample === null ? "unknown" : link(sample);
-    return h("tr", properties, h("td", rank + 1), h("td.sample", { title: sample ?? "" }, name), h("td", position), h("td", number(norm)), h("td.wide", bar(length, flagged ? "flagged" : "plain")));
-  };
-  const headings = [h("th", "Rank"), h("th.sample", "Sample"), h("th", "Position"), h("th", "Norm"), h("th.wide", "On a log scale, flagged in red")];
-  return h("table", h("thead", h("tr", headings)), h("tbody", examples.map(line)));
+  const short = abbreviator(examples.map(({ sample }) => sample), 22);
+  const line = ({ position, sample, norm, flagged }, rank) => html`
+    <tr key=${position} ...${item(position === chosen.position, false, (move) => move({ position }))}>
+      <td class="extra">${rank + 1}</td><td class="sample" title=${sample}>${sample === null ? "unknown" : short(sample)}</td><td>${position}</td><td>${number(norm)}</td>
+      <td class="wide"><${Bar} share=${norm === null ? 1 : (Math.log10(norm) - low) / (high - low)} kind=${flagged ? "flagged" : "plain"} /></td>
+    </tr>`;
+  const extent = size === null ? `Only its flags are shown. ${LACKING[lacking]}` : size > examples.length ? `The largest ${examples.length} of its ${whole(size)} examples.` : "Its examples, largest gradient first.";
+  return html`
+    <${Card} title=${title} kind="pane" about="${extent} ${skipped ? "The optimizer skipped this step." : ""}">
+      <div class="scroll">
+        <table onKeyDown=${moveAmongItems}>
+          <thead><tr><th class="extra">Rank</th><th class="sample">Sample</th><th>Position</th><th>Norm</th><th class="wide">Log scale<span class="extra">, flagged in red</span></th></tr></thead>
+          <tbody>${examples.map(line)}</tbody>
+        </table>
+      </div>
+    <//>
+    <${Culprit} example=${chosen} outlier=${outliers.find(({ position }) => position === chosen.position)} lacking=${lacking} />`;
 }
 
-function culprit(app, example, outlier) {
+function Culprit({ example, outlier, lacking }) {
   const { sample, norm, flagged } = example;
-  const title = who(example).replace(/^./, (letter) => letter.toUpperCase());
   const against = outlier?.threshold && norm ? `, ${number(norm / outlier.threshold)} times the threshold` : "";
-  const missing = flagged ? "Layers are kept only for the most extreme outliers." : "It was not flagged, so its layers were not kept.";
-  return card(
-    title,
-    `Its norm was ${number(norm)}${against}.`,
-    outlier?.preview && [preview(outlier.preview, "large"), note(outlier.preview.caption)],
-    h("h3", "Layers responsible"),
-    outlier?.layers.length ? shares(outlier.layers) : note(missing),
-    outlier?.first_layer && note(`The backward pass first turned extreme at ${outlier.first_layer}.`),
-    sample !== null && link("Open this sample", () => app.go({ view: "samples", sample })),
-  );
+  const layers = () => {
+    if (!flagged) return html`<${Note}>It was not flagged, so its layers were not kept.<//>`;
+    if (!outlier) return html`<${Note}>${LACKING[lacking]}<//>`;
+    if (!outlier.layers.length) return html`<${Note}>Layers are kept only for the largest few examples of a batch.<//>`;
+    // What is not finite has no shares.
+    return norm === null ? html`<${Note}>Those that were not finite include ${outlier.layers.map(([name]) => name).join(", ")}.<//>` : html`<${Shares} pairs=${outlier.layers} />`;
+  };
+  return html`
+    <${Card} title=${who(example)} kind="detail" about="Its norm was ${number(norm)}${against}.">
+      <${Preview} shown=${outlier?.preview} />
+      <h3>Layers responsible</h3>
+      ${outlier?.first_layer && html`<p>The backward pass first turned ${norm === null ? "not finite" : "extreme"} at <strong>${outlier.first_layer}</strong>.</p>`}
+      ${layers()}
+      ${sample !== null && html`<${Link} to=${{ view: "samples", sample }}>Open this sample<//>`}
+    <//>`;
 }

@@ -1,0 +1,135 @@
+"""What the Samples view is sent: the summary by cause, a part of the sample table, and one sample's neighbours."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_pergrad.dashboard.runs import Json, Stamp, read_details, stamp
+from lightning_pergrad.reporting import formats
+from lightning_pergrad.reporting.formats import Location
+from lightning_pergrad.tracking.causes import BASES, MEANINGS
+
+#: Those by which the table can be sorted.
+COLUMNS = "sample base_index score cause label relative_loss input_oddness rarity mean_norm flags".split()
+TOP, _GALLERY = 1000, 24
+_IDS = ("sample", "duplicate_of")
+_WORDS = (*_IDS, "cause", "basis")
+
+
+class Review:
+    """The details hold the table's most telling rows. The whole table is read only for what they cannot answer."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder, self._details = folder, read_details(folder)
+        self._audit: Json = self._details.get("audit", {})
+        outliers = {str(o["sample"]): o["preview"] for o in self._details["outliers"][::-1] if o["sample"] is not None}
+        kept = {str(key): entry["preview"] for key, entry in self._details["samples"] if entry.get("preview")}
+        self._previews = outliers | kept
+        columns = self._details["suspects"] or {"sample": [], "cause": []}
+        cells = {name: [_cell(key) for key in columns[name]] for name in _IDS if name in columns}
+        self._top = _indexed(pd.DataFrame(columns | cells))
+
+    @functools.cached_property
+    def _whole(self) -> pd.DataFrame:
+        files = stamp(self._folder, formats.SAMPLES)
+        return _read_table(formats.locate(self._folder, formats.SAMPLES), files) if files else self._top
+
+    def causes(self) -> Json:
+        """Version 1 gave every sample a cause, so it has no summary."""
+        counts, audit = self._audit.get("causes", {}), self._audit
+        return {
+            "causes": [
+                {"cause": cause, "meaning": meaning, "count": counts[cause]}
+                | {"rows": self._rows(self._of_cause(self._top, cause)[:_GALLERY])}
+                for cause, meaning in MEANINGS.items()
+                if cause in counts
+            ],
+            "top": self._rows(self._top[:_GALLERY]),
+            "class_names": self._details.get("class_names"),
+            "caveat": BASES[audit["basis"]] if audit.get("basis", "loss") != "loss" else None,
+            "samples": audit.get("samples"),
+            "compared": audit.get("compared"),
+        }
+
+    def listing(self, count: int, search: str = "", cause: str = "", sort: str = "") -> Json:
+        """The first `count` rows that match, how many do, and how many the table has."""
+        table = self._whole
+        found = self._of_cause(table, cause) if cause else table
+        if (column := sort.removeprefix("-")) in table:
+            found = found.sort_values(column, ascending=column == sort, kind="stable", key=_sortable)
+        if search.strip():
+            found = self._matching(found, search.strip())
+        return {"rows": self._rows(found[:count]), "found": len(found), "total": len(table), "search": search}
+
+    def about(self, key: str) -> Json:
+        """A sample's row, if it has one, and those of the samples most like it."""
+        similar: list[Any] = next((near for known, near in self._audit.get("similar", []) if str(known) == key), [])
+        table = self._top if key in self._top.index else self._whole
+        return {
+            "row": next(iter(self._rows(table.loc[[key]])), None) if key in table.index else None,
+            "similar": self._neighbours(str(other) for other, _ in similar),
+        }
+
+    def _of_cause(self, table: pd.DataFrame, cause: str) -> pd.DataFrame:
+        """The most telling first, and the rest by score."""
+        places = {str(key): place for place, key in enumerate(self._audit.get("by_cause", {}).get(cause, []))}
+        found = table[table["cause"] == cause]
+        return found.iloc[np.argsort([places.get(key, len(places)) for key in found.index], kind="stable")]
+
+    def _matching(self, table: pd.DataFrame, search: str) -> pd.DataFrame:
+        """The sample of that very id, then ids that contain it, then previews, classes and causes that do."""
+        words, ids = search.lower(), table.index
+        texts = [key for key, shown in self._previews.items() if words in ((shown or {}).get("text") or "").lower()]
+        classes = [at for at, name in enumerate(self._details.get("class_names") or ()) if words in str(name).lower()]
+        others = ids.isin(texts) | (table["cause"] == words)
+        others |= table["label"].isin(classes) if "label" in table else False
+        others |= table["base_index"] == float(words) if "base_index" in table and words.isdecimal() else False
+        ranks = np.select([ids == search, ids.str.lower().str.contains(words, regex=False), others], [0, 1, 2], 3)
+        return table.iloc[np.argsort(ranks, kind="stable")[: (ranks < 3).sum()]]
+
+    def _neighbours(self, keys: Iterable[str]) -> list[Json]:
+        """Their rows in that order, without their own duplicates."""
+        keys = list(keys)
+        table = self._top if all(key in self._top.index for key in keys) else self._whole
+        known = {row["sample"]: row for row in self._records(table[table.index.isin(keys)])}
+        return [known.get(key) or {"sample": key, "preview": self._previews.get(key)} for key in keys]
+
+    def _rows(self, table: pd.DataFrame) -> list[Json]:
+        """Each has the row of its duplicate as `twin`."""
+        rows = self._records(table)
+        paired = [row for row in rows if row.get("duplicate_of")]
+        for row, twin in zip(paired, self._neighbours(row["duplicate_of"] for row in paired), strict=True):
+            row["twin"] = twin
+        return rows
+
+    def _records(self, table: pd.DataFrame) -> list[Json]:
+        return [row | {"preview": self._previews.get(row["sample"])} for row in table.to_dict("records")]
+
+
+def _cell(key: int | str | None) -> str:
+    return "" if key is None else str(formats.to_cell(key))
+
+
+@functools.lru_cache(maxsize=2)
+def _read_table(path: Location, _: Stamp) -> pd.DataFrame:
+    """Words stay words, whatever they look like. A row that was cut short has blanks."""
+    with formats.open_file(path, "rb") as file:
+        numbers = [name for name in file.readline().decode("utf-8-sig").strip().split(",") if name not in _WORDS]
+        file.seek(0)
+        blanks = {name: ["", "nan"] for name in numbers}
+        return _indexed(pd.read_csv(file, dtype=dict.fromkeys(_WORDS, str), keep_default_na=False, na_values=blanks))
+
+
+def _indexed(table: pd.DataFrame) -> pd.DataFrame:
+    """By id. `cell` keeps each id as a CSV file must have it."""
+    ids = {name: table[name].astype(str).str.removeprefix("'") for name in _IDS if name in table}
+    return table.assign(cell=table["sample"], **ids).set_axis(pd.Index(ids["sample"].to_numpy(), dtype=object))
+
+
+def _sortable(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Ids that are all numbers go by their value."""
+    is_numbers = column.name == "sample" and column.str.fullmatch(r"-?[0-9]+").all()
+    return column.map(int) if is_numbers else column

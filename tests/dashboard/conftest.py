@@ -1,0 +1,39 @@
+"""One TensorBoard and one page serve all the browser tests, each of which writes the runs that it needs."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.dashboard.browser import Tab, chromium, tensorboard
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    return tmp_path_factory.mktemp("logs")
+
+
+@pytest.fixture(scope="module")
+def address(logs):
+    with tensorboard(logs) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def opened(browser, address):
+    return Tab(browser, address)
+
+
+@pytest.fixture
+def tab(opened):
+    """Must end without an error on the console or a request to another host."""
+    opened.problems.clear()
+    yield opened
+    opened.page.set_viewport_size(Tab.SIZE)
+    assert opened.problems == []
