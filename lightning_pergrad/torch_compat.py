@@ -191,7 +191,9 @@ def compiling() -> Iterator[None]:
         stack.enter_context(dynamo().without_modes())
         stack.enter_context(dynamo().aot_config.patch(eager_backward))
         stack.enter_context(torch.random.fork_rng(devices, device_type=kind if devices else "cuda"))
-        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        with_gradients = torch.is_grad_enabled()
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(with_gradients))
         stack.callback(random.setstate, random.getstate())
         while (hooks := saved_tensor_hooks(True)) is not None:  # A checkpoint around the graph must not see fakes.
             torch._C._autograd._pop_saved_tensors_default_hooks()

@@ -81,7 +81,7 @@ class Binding:
         terms = tuple([(own[k], tuple([edge_of[each] for each in below])) for k, below in effect.terms if k in own])
         node.metadata[tracer.key] = node.metadata.get(tracer.key, NodeRecord())._replace(reads=reads, terms=terms)
         sinks = [edge_of[len(args) + k] for k in range(len(self._sinks))]
-        node.metadata[GraphCall] = GraphCall(variant.parcel.outline, self._unpack, edge_of, sinks)
+        node.metadata[GraphCall] = GraphCall(variant.parcel.outline, self._unpack, edge_of, sinks, [])
 
 
 def _is_of(node: Any, output: Any) -> bool:

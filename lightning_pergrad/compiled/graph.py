@@ -88,13 +88,6 @@ class CompiledGraph:
                 found[position] = dims
         return found
 
-    @functools.cached_property
-    def _numbers(self) -> list[int]:
-        nodes = enumerate(self._module.graph.find_nodes(op="placeholder"))
-        return [
-            position for position, node in nodes if node.users and all(user.target == "item" for user in node.users)
-        ]
-
     def _bind(self, following: list[Follower], clients: list[GraphClient], args: Sequence[Any]) -> Binding | Reason:
         if not set(map(type, args)) <= PLAIN_TYPES | {int}:
             return Reason(Cause.NOT_FAKE, "an input is neither a plain tensor nor a number")
@@ -113,8 +106,7 @@ class CompiledGraph:
         exported = tuple(sorted({position for wish in wishes for position in wish.exported}))
         details, losses = any(wish.options.details for wish in wishes), any(wish.options.losses for wish in wishes)
         options = Options(grads=details, losses=losses, features=any(wish.options.features for wish in wishes))
-        numbers = tuple([(k, args[k].item()) for k in self._numbers if args[k].is_cpu and not args[k].ndim])
-        request = Request(marks, measured, exported, numbers, counts, options)
+        request = Request(marks, measured, exported, counts, options)
         if (found := self._bindings.get(key := (request, size, sizes_of(args, self._dynamic)))) is None:
             if len(self._bindings) >= _MAX_BINDINGS:
                 self._bindings.clear()

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Hashable, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -84,8 +83,6 @@ class InnerPass:
         derived = {position for position in unowned if tracer.labels.owners(inputs[position]).free}
         data = {k: tracer.labels.owners(inputs[k]) for k in edges if k in marks and k not in derived}
         given, versions = list(inputs), {position: inputs[position]._version for position in marks}
-        for position, number in request.numbers:
-            given[position] = SimpleNamespace(item=lambda number=number: number)
         with tracer.running(), contextlib.closing(tracer):
             for position in unowned:  # A node of its own, which learns who reads it.
                 given[position] = inputs[position].view_as(inputs[position])

@@ -71,8 +71,6 @@ class Request(NamedTuple):
     #: The parameters to measure, and those whose factors are needed outside the graph.
     measured: tuple[int, ...]
     exported: tuple[int, ...]
-    #: The Python floats that the graph takes as tensors.
-    numbers: tuple[tuple[int, float], ...]
     #: How many counts the step has taken so far.
     counts: int
     options: Options

@@ -28,10 +28,17 @@ class Symbols:
         self._mode = dynamo.FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self._first = sizes_of(args, dynamic)
         self._specs = [self._spec(arg, dynamic.get(k), dynamo.LocalSource(f"a{k}")) for k, arg in enumerate(args)]
+        self._numbers = {
+            k: self._number(arg.item(), dynamo.LocalSource(f"f{k}")) for k, arg in enumerate(args) if _is_number(arg)
+        }
         specs = [self._specs[position] for position in dynamic]
         sizes = [n for spec in specs for n in ((*spec[0], *spec[1]) if isinstance(spec, tuple) else (spec,))]
         self._terms = [n.node.expr if isinstance(n, torch.SymInt) else None for n in sizes]
         self._lengths = [is_length for spec in specs for is_length in _are_lengths(spec)]
+
+    def _number(self, value: float, source: Any) -> Any:
+        symbol = self._shapes.create_unspecified_symbol(value, source, self._dynamo.DimDynamic.DYNAMIC)
+        return self._shapes.create_symfloatnode(symbol, hint=value, source=source)
 
     def _spec(self, arg: Any, dims: frozenset[int] | None, source: Any) -> Any:
         shapes, kinds = self._shapes, self._dynamo.DimDynamic
@@ -50,11 +57,14 @@ class Symbols:
 
     def fakes(self) -> list[Any]:
         """New ones each time, as a graph may write to them."""
-        with self._mode, torch.enable_grad():
-            return [_fake(*spec) if isinstance(spec, tuple) else spec for spec in self._specs]
+        with self._mode, torch.inference_mode(False):
+            fakes = [_fake(*spec) if isinstance(spec, tuple) else spec for spec in self._specs]
+        for position, number in self._numbers.items():
+            fakes[position].item_memo = number
+        return fakes
 
     def sinks(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        with self._mode:
+        with self._mode, torch.inference_mode(False):
             return [sink(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
 
     @contextlib.contextmanager
@@ -84,6 +94,13 @@ class Symbols:
 
 def sink(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device, requires_grad=True)
+
+
+def _is_number(arg: Any) -> bool:
+    """A graph takes a Python float that changes as such a tensor."""
+    return (
+        isinstance(arg, Tensor) and not arg.ndim and arg.dtype == torch.float64 and arg.is_cpu and not arg.requires_grad
+    )
 
 
 def _are_lengths(spec: Any) -> list[bool]:

@@ -132,6 +132,8 @@ class BackwardPass:
             inner.close()
         for handle in self._handles:
             handle.remove()
+        for site in self.plan.graphs if self._nodes else ():
+            self._nodes[site.place].metadata[GraphCall].arrived.clear()
         self._nodes.clear()
         self._handles, self._inner, self._inbox = [], {}, {}
         self._flush()

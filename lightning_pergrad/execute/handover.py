@@ -36,6 +36,8 @@ class GraphCall(NamedTuple):
     #: The node's edge for each input that needs a gradient, and the edges along which the results arrive.
     edges: Mapping[int, int]
     sinks: Sequence[int]
+    #: The results' tensors, from when the node has run until the pass ends. Several measurements may read them.
+    arrived: list[Any]
 
     def exported_edges(self) -> dict[int, Any]:
         return {self.edges[position]: factor for position, factor in self.outline.factors.items()}
@@ -45,7 +47,8 @@ class Handover:
     """Takes the results out of `grads`, which the node has just given."""
 
     def __init__(self, call: GraphCall, grads: list[Tensor | None]) -> None:
-        self._call, self._tensors = call, [grads[edge] for edge in call.sinks]
+        call.arrived[:] = call.arrived or [grads[edge] for edge in call.sinks]
+        self._call, self._tensors = call, list(call.arrived)
         for edge in call.sinks:
             grads[edge] = None
         self._is_given, self._exported = [grad is not None for grad in grads], call.exported_edges()

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,18 +24,16 @@ class MeasuredModel:
 
     def __init__(self, model: Model, tensors: Mapping[str, Tensor]) -> None:
         self.model, self.tensors = model, tensors
-        self._names = dict(zip(map(id, tensors.values()), tensors, strict=True))
+        #: By `id`.
+        self.names = dict(zip(map(id, tensors.values()), tensors, strict=True))
         self._gathered = Gathered(tensors) if any(map(is_sharded, tensors.values())) else None
         self._layers = LayerHooks(model) if self._gathered and isinstance(model, nn.Module) else None
         #: The whole tensors that have stood in for sharded parameters, by the node at which their gradient arrives.
         self.stand_ins: dict[Any, tuple[str, Tensor]] = {}
 
-    def name_of(self, leaf: Tensor) -> str | None:
-        return self._names.get(id(leaf))
-
     def name_inputs(self, trace: ForwardTrace, on_stand_in: Any, inputs: Sequence[Any]) -> list[str | None]:
         """The names of the parameters among a compiled graph's inputs. The hooks of its layers are not called."""
-        names = self._names
+        names = self.names
         if self._gathered is not None and isinstance(self.model, nn.Module):
             known = {id(leaf) for _, leaf in self.stand_ins.values()}
             if any(type(each) is nn.Parameter and id(each) not in known and each.requires_grad for each in inputs):
@@ -43,8 +41,9 @@ class MeasuredModel:
             names = names | {id(leaf): name for name, leaf in self.stand_ins.values() if leaf.is_leaf}
         return list(map(names.get, map(id, inputs)))
 
-    def leaf_at(self, node: Any) -> Tensor:
-        return self.stand_ins[node][1] if node in self.stand_ins else node.variable
+    def leaves_at(self, nodes: Iterable[Any]) -> list[Tensor]:
+        stand_ins = self.stand_ins
+        return [stand_ins[node][1] if stand_ins and node in stand_ins else node.variable for node in nodes]
 
     def nodes(self) -> dict[Any, tuple[str, Tensor]]:
         """The name and the leaf of each trained parameter, by the node at which its gradient arrives."""
@@ -98,7 +97,7 @@ class MeasuredModel:
             own = [*(leaf for _, leaf in leaves), *gathered.views(layer)]
             trace.hand_over(own).declare(own)
         for name, leaf in leaves:
-            if name in self.tensors and id(leaf) not in self._names and leaf.requires_grad:
+            if name in self.tensors and id(leaf) not in self.names and leaf.requires_grad:
                 with contextlib.nullcontext() if trace is None else trace.tracer.paused():
                     node = torch_compat.accumulator_of(leaf)
                 self.stand_ins[node] = name, leaf

@@ -59,13 +59,13 @@ class PassPlanner:
         return [name for name, node in named if node in self._model.stand_ins or node.variable.grad is not None]
 
     def _walk(self, roots: Sequence[Root], ports: Mapping[int, int]) -> Graph:
-        names, name_of = self._names, self._model.name_of
+        names, name_of = self._names, self._model.names.get
         running = None if torch_compat.pass_reaches_all_leaves() else self._model.nodes()
         if running is not None:
             names = {name for node, (name, _) in running.items() if name in names and torch_compat.will_run(node)}
 
         def find(leaf: Tensor) -> Leaf | None:
-            return name if (name := name_of(leaf)) in names else ports.get(id(leaf))
+            return name if (name := name_of(id(leaf))) in names else ports.get(id(leaf))
 
         known = {node: name if name in names else None for node, (name, _) in self._model.stand_ins.items()}
         return walk(roots, known, find)
@@ -123,7 +123,7 @@ class PassPlanner:
         plan, accumulator, history, guard = backward.plan, self._accumulator, self._history, self._trace.guard
         checker, is_inner = accumulator.checker, backward.ports is not None
         arrivals = {name: nodes[place] for place, name in plan.leaves.items() if type(name) is str}
-        leaves = dict(zip(arrivals, map(self._model.leaf_at, arrivals.values()), strict=True))
+        leaves = dict(zip(arrivals, self._model.leaves_at(arrivals.values()), strict=True))
         self.signatures = self.signatures | plan.signatures if self.signatures else plan.signatures
         checker.check(history.checks.due(plan))
         if guard.hooked_weights if guard else history.hooks_in_batch:

@@ -35,7 +35,7 @@ from lightning_pergrad.monitor.reports import Reports
 from lightning_pergrad.monitor.saving import save_batches
 from lightning_pergrad.monitor.settings import Settings
 from lightning_pergrad.monitor.skipping import Skipper
-from lightning_pergrad.monitor.window import AccumulationWindow, has_grad_hooks
+from lightning_pergrad.monitor.window import AccumulationWindow
 from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.reporting.reporter import Outputs
@@ -116,7 +116,7 @@ class Run:
             options = Options(
                 fallback=self.settings.fallback,
                 several_backwards=self._several_backwards,
-                totals=has_grad_hooks(tensors) or (self._compares_batches and scatter.takes_totals(self._commits)),
+                totals=self._compares_batches and scatter.takes_totals(self._commits),
                 sums=self.ranks.together and not self._commits,
                 losses=True,
                 features=origin is not None or self.settings.sample_id is not None,

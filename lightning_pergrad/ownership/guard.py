@@ -101,7 +101,7 @@ class CallGuard(TorchFunctionMode):
 
     def enter_stack(self, below: int) -> None:
         """Modes leave the stack from its top, so each must find itself where it was."""
-        above = [torch_compat.pop_function_mode() for _ in torch_compat.function_modes()[below:]]
+        above = [torch_compat.pop_function_mode() for _ in range(below, torch_compat.count_function_modes())]
         for mode in (self, *reversed(above)):
             torch_compat.push_function_mode(mode)
 
@@ -294,7 +294,12 @@ class CallGuard(TorchFunctionMode):
 
 def hide_guards(hidden: bool) -> None:
     """While the compiler watches this thread it must find no guard, or it would trace that and compile again."""
-    if hidden and torch_compat.count_function_modes():
+    if hidden and torch_compat.count_function_modes() == 1:  # As it nearly always is.
+        if isinstance(mode := torch_compat.pop_function_mode(), CallGuard):
+            vars(_thread).setdefault("hidden", []).append((mode, 0))
+        else:
+            torch_compat.push_function_mode(mode)
+    elif hidden and torch_compat.count_function_modes():
         guards = [mode for mode in torch_compat.function_modes() if isinstance(mode, CallGuard)]
         vars(_thread).setdefault("hidden", []).extend([(guard, guard.leave_stack()) for guard in guards])
     elif not hidden:

@@ -65,6 +65,9 @@ def repeat(use: Use) -> Factor:
     split = tuple(n for pair in zip(repeats, sizes, strict=True) for n in pair)
     if not math.prod(split):
         raise Decline("its output is empty")
-    grads, owners = use.grad_output.reshape(split), reshape(use.owners, use.grad_output.shape, split)
+    grads, owners = (
+        use.grad_output.reshape(split),
+        reshape(use.owners, tuple(map(int, use.grad_output.shape)), tuple(map(int, split))),
+    )
     unsplit = [n for size in sizes for n in (1, size)]
     return use.with_output(grads, owners).summed(grads, unsplit)

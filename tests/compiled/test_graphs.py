@@ -195,6 +195,46 @@ def test_on_a_cpu_a_weight_gradient_that_is_formed_by_example_is_not_computed_ag
     assert (targets.count("aten.bmm.default"), targets.count("aten.mm.default")) == (1, 0)
 
 
+def test_a_float_that_changes_on_every_step_needs_no_further_variant():
+    model, backend, state = mlp(), Backend(), {"weight": 0.1}
+
+    def losses(m, x):
+        return squares(m, x) + state["weight"] * m(x).abs().sum((1, 2))
+
+    compiled = torch.compile(losses, backend=backend)
+    for _ in range(5):
+        state["weight"] += 0.25
+        assert_inside(model, floats(), compiled, losses)
+    assert len(backend.backwards) == 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_compiled_teacher_is_followed_and_runs_its_own_graph(mode):
+    teacher, backend = mlp(), Backend()
+
+    def distil(teach):
+        def losses(m, x):
+            with mode():
+                hint = teach(x)
+            return squares(m, hint.clone())
+
+        return losses
+
+    assert_inside(mlp(), floats(), distil(torch.compile(teacher, backend=backend)), distil(teacher))
+    assert len(backend.forwards) == 1
+
+
+def test_several_measurements_share_a_variant(large):
+    model, batch, compiled = mlp(), floats(), torch.compile(squares, backend=Backend())
+    want = norms_of(per_example(model, batch))
+    model.zero_grad()
+    with capture(model[0], batch) as first, capture(model[3], batch) as last:
+        last.watch(first.watch(compiled(model, *batch).mean())).backward()
+    assert refusal(first) is None
+    assert_close(first.param_norms["weight"], want["0.weight"])
+    assert_close(last.param_norms["weight"], want["3.weight"])
+
+
 def test_autocast():
     def losses(m, x):
         with torch.autocast("cpu", torch.bfloat16):
