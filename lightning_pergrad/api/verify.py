@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_pergrad.batch.description import Batch, describe
-from lightning_pergrad.batch.structure import batch_size_of
+from lightning_pergrad.batch.description import Batch, BatchFormat
+from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.execute.checks import tolerance
 from lightning_pergrad.execute.options import Options, Reduction
 from lightning_pergrad.execute.parameters import Model, contents, gradients_aside
@@ -70,7 +70,8 @@ def verify(model: Model, per_example_loss_fn: Callable[..., Tensor], batch: Any,
         batch: The batch's tensors.
         batch_dim: The dimension along which they have their examples.
     """
-    size, arguments = batch_size_of(batch, batch_dim), _arguments(per_example_loss_fn, model, batch)
+    described = read_batch(batch, BatchFormat(batch_dim))
+    size, arguments = described.size, _arguments(per_example_loss_fn, model, batch)
 
     def losses() -> Tensor:
         result = per_example_loss_fn(*arguments)
@@ -79,7 +80,6 @@ def verify(model: Model, per_example_loss_fn: Callable[..., Tensor], batch: Any,
             raise ValueError(f"per_example_loss_fn must return one loss for each of the {size} examples, not {got}.")
         return result
 
-    described = describe(batch, size, batch_dim)
     verification = compare(model, described, "sum", lambda: losses().sum(), lambda index: losses()[index])
     print(verification)
     return verification

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_pergrad.batch.description import Claims, Field, has_rows, rows_of
 from lightning_pergrad.batch.origin import HostValues
-from lightning_pergrad.batch.structure import children, rebuilt
+from lightning_pergrad.batch.structure import children, is_graph, rebuilt
 from lightning_pergrad.ownership.owners import Ids, Owners
 
 ONE_GRAPH = (
@@ -16,6 +16,11 @@ ONE_GRAPH = (
     "it has no examples to compare. For a dataset of graphs use torch_geometric's DataLoader, and each is an example"
 )
 ONE_EXAMPLE = "the batch is one graph, which is one example. Its nodes have no gradients of their own."
+
+
+def is_sparse_graph(node: Any) -> bool:
+    """A dense batch, which cannot count its graphs, is a container of stacked tensors like any other."""
+    return is_graph(node) and (hasattr(node, "num_graphs") or not hasattr(type(node), "num_graphs"))
 
 
 def count_graphs(graphs: Any) -> int | None:

@@ -22,7 +22,7 @@ class UnknownIds(Exception):
 class Origin:
     #: The items that the batch was made from, if it is known to have them in this order. Otherwise `why` not.
     ids: Sequence[int | str] | None = None
-    why: str = "their loader is not known"
+    why: str = "the loader is not seen from here"
     #: The number of those items, and the form and dimension in which they were found.
     count: int | None = None
     form: Form | None = None

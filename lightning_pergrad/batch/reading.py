@@ -32,27 +32,28 @@ def read_batch(batch: Any, format: BatchFormat, size: int | None = None, origin:
 
 
 def _read(data: Any, format: BatchFormat, size: int | None, origin: Origin) -> Batch:
-    if origin.parts and size is None and (found := _read_loaders(data, format, origin)):
+    if origin.parts and (found := _read_loaders(data, format, origin, size)):
         return found
-    dim, values = format.dim, HostValues(data, origin.host)
+    dim = format.dim
     if format.packed:
-        return sequences.read_documents(data, dim, values)
+        return sequences.read_documents(data, dim, HostValues(data, origin.host))
     if origin.form in LISTED and (found := lists.read_lists(data, dim, size or origin.count, origin.form)):
         return found
     tensors, whole = _contents(data)
-    if whole and (found := _read_whole(data, whole, dim, size, values)):
+    if whole and (found := _read_whole(data, whole, bool(tensors), dim, size, HostValues(data, origin.host))):
         return found
     sizes = {tensor.shape[dim] for tensor in tensors if tensor.ndim > dim}
     if len(sizes) == 1 and (size is None or size in sizes):
         (rows,) = sizes
         if size is None and origin.form is None and (found := _read_unstacked(data, dim, rows, origin.count)):
             return found
-        fields = [Field(tensor, dim, in_order(rows)) for tensor in tensors if tensor.ndim > dim]
+        owners = in_order(rows)
+        fields = [Field(tensor, dim, owners) for tensor in tensors if tensor.ndim > dim]
         return Batch(rows, tuple(fields), dim, data)
     # Given the size, offsets are only of use to previews, which are not worth a wait.
     may_read_bags = not dim and (size is None or origin.host is not None or all(t.is_cpu for t in tensors))
     for count in dict.fromkeys((size or origin.count, size)):
-        found = bags.read_bags(data, count, values) if may_read_bags else None
+        found = bags.read_bags(data, count, HostValues(data, origin.host)) if may_read_bags else None
         if found := found or lists.read_lists(data, dim, count, None):
             return found
     if size is None and not sizes and origin.count and origin.form is not None:
@@ -66,7 +67,7 @@ def _contents(data: Any) -> tuple[list[Tensor], list[Any]]:
     for node in nodes:
         if isinstance(node, Tensor):
             tensors.append(node)
-        elif isinstance(node, PackedSequence) or is_graph(node):
+        elif isinstance(node, PackedSequence) or graphs.is_sparse_graph(node):
             whole.append(node)
         else:
             nodes += [item for _, item in children(node) or ()]
@@ -82,8 +83,12 @@ def _read_unstacked(data: Any, dim: int, rows: int, count: int | None) -> Batch 
     return None if found and found.form is Form.ITEMS and (rows == 1 or isinstance(data, tuple)) else found
 
 
-def _read_whole(data: Any, whole: list[Any], dim: int, size: int | None, values: HostValues) -> Batch | None:
+def _read_whole(
+    data: Any, whole: list[Any], has_tensors: bool, dim: int, size: int | None, values: HostValues
+) -> Batch | None:
     counts = {graphs.count_graphs(n) if is_graph(n) else sequences.count_sequences(n) for n in whole}
+    if has_tensors and not (counts := counts - {None}):  # A single graph is then one that all examples share.
+        return None
     if size is None and None in counts:
         if len(whole) > 1 and isinstance(data, list) and (found := lists.read_lists(data, dim, None, Form.ITEMS)):
             return found
@@ -138,13 +143,15 @@ def _read_given(data: Any, given: Any, dim: int, size: int | None, values: HostV
     return claims.batch(size)
 
 
-def _read_loaders(data: Any, format: BatchFormat, origin: Origin) -> Batch | None:
+def _read_loaders(data: Any, format: BatchFormat, origin: Origin, given: int | None) -> Batch | None:
     """Batches of one size have their examples in common, and others follow each other."""
     try:
         found = [(path, functools.reduce(operator.getitem, path, data), own) for path, own in origin.parts]
-        parts = [(name_of(path), _read(node, format, None, own)) for path, node, own in found if node is not None]
     except (LookupError, TypeError):  # A hook has rearranged the batch.
         return None
+    # A given size is that of each loader's batch, unless the loader has drawn another number of samples.
+    sized = ((path, node, own, given if own.count in (None, given) else None) for path, node, own in found)
+    parts = [(name_of(path), _read(node, format, size, own)) for path, node, own, size in sized if node is not None]
     parts = [(name, part) for name, part in parts if part.size]
     is_joint = len({part.size for _, part in parts}) == 1 and not origin.unequal
     fields: list[Field] = []

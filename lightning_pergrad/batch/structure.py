@@ -20,7 +20,7 @@ def is_graph(value: Any) -> bool:
 
 def is_plain_list(value: Any) -> bool:
     """Whether this is a list or tuple of numbers and strings alone."""
-    if not isinstance(value, tuple | list) or (value and not isinstance(value[0], _PLAIN)):
+    if not isinstance(value, (tuple, list)) or (value and not isinstance(value[0], _PLAIN)):
         return False
     return all(issubclass(kind, _PLAIN) for kind in set(map(type, value)))
 
@@ -67,6 +67,8 @@ def map_batch(function: Callable[[Any], Any], batch: Any, leaves: type = Tensor)
 
 def snapshot(batch: Any) -> Any:
     """The batch's tensors in containers of our own, since a step or a transfer may put others in the user's."""
+    if type(batch) in (tuple, list) and set(map(type, batch)) == {Tensor}:
+        return type(batch)(batch)
     return map_batch(lambda value: list(value) if type(value) is list else value, batch)
 
 

@@ -26,7 +26,13 @@ class _Verifier(Callback):
         self.result: Verification | None = None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        size, dim = BatchReader(self.settings, Guard(strict=True)).size(batch), self.settings.batch_dim
+        whole = BatchReader(self.settings, Guard(strict=True)).read(batch)
+        if not whole.is_stacked:
+            raise NotImplementedError(
+                "its batch is not of stacked tensors, so it cannot be cut into single examples here. "
+                "Call lightning_pergrad.verify with a function that gives each example's loss."
+            )
+        size, dim = whole.size, whole.dim
         count, takes_index = min(size, _EXAMPLES), len(inspect.signature(pl_module.training_step).parameters) > 1
 
         def rows(start: int, length: int) -> Any:

@@ -13,18 +13,20 @@ from lightning_pergrad.batch.description import Batch, BatchFormat
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.batch.structure import Path, snapshot
+from lightning_pergrad.compiled.dynamo import install
 from lightning_pergrad.containment import OnError, surround
 from lightning_pergrad.integration.collation import content_id
 from lightning_pergrad.integration.loaders import RUNNING, Tapped, tap, why_untapped
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.ownership.layout import FREE
 from lightning_pergrad.ownership.owners import NOBODY
-from lightning_pergrad.ownership.tracer import Tracer, eagerly
+from lightning_pergrad.ownership.tracer import Tracer
 from lightning_pergrad.tracking.host_stats import Array
 
 _IDENTIFY = "identify samples"
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _KNOWN_CODE = ("lightning.", "pytorch_lightning.", "lightning_pergrad.integration.")
+_AS_ONE = "with examples= or after a hook, the batches of the loaders cannot be told apart"
 _HOOKED = "a batch hook mixes the examples, or makes them anew outside of torch"
 
 
@@ -40,7 +42,8 @@ class SampleIdTracker:
     ) -> None:
         self._trainer, self._format, self._guard, self._is_due = trainer, format, guard, is_due
         self._callback = callback
-        self._tracing = contextlib.ExitStack()
+        self._tracer: Tracer | None = None
+        self._hooks: tuple[list[Any], bool] = [], False
         self._arrival: Callable[[Any], Origin] | None = None
         self._shadows = [
             _Shadow(trainer.strategy, "process_dataloader", self._process_loader, self._fail),
@@ -75,15 +78,15 @@ class SampleIdTracker:
 
     def delivered(self, batch: Any) -> Origin:
         """The origin of a batch as the loaders gave it."""
-        loaders, combined = self._loaders(), self._trainer.fit_loop._combined_loader
-        found = list(_paired(combined.iterables, batch, loaders))
-        parts = tuple((path, self._origin(loader, own)) for path, loader, own in found)
+        combined = self._trainer.fit_loop._combined_loader
+        tree, loaders = combined.iterables, combined.flattened
+        if tree is loaders[0]:
+            return self._origin(tree, batch)
+        parts = tuple((path, self._origin(loader, own)) for path, loader, own in _paired(tree, batch, loaders))
         if len(loaders) == 1:
-            origin = parts[0][1]
-            return origin if not parts[0][0] else dataclasses.replace(origin, form=None, host=None)
+            return Origin(parts=parts, named=False, why=_AS_ONE)
         sizes = {getattr(loader, "batch_size", None) for loader in loaders} - {None}
-        why = "batch_size or examples= reads the batches of several loaders as one"
-        return Origin(why=why, parts=parts, unequal=len(sizes) > 1)
+        return Origin(why=_AS_ONE, parts=parts, unequal=len(sizes) > 1)
 
     def _origin(self, loader: Any, batch: Any) -> Origin:
         if isinstance(loader, Tapped) and (delivery := loader.delivery_of(batch)) is not None:
@@ -98,7 +101,9 @@ class SampleIdTracker:
         methods = [getattr(holder, name) for holder in holders for name in _BATCH_HOOKS]
         methods += [trainer.strategy.batch_to_device, type(trainer.precision_plugin).convert_input]
         methods += [callback.on_train_batch_start for callback in earlier]
-        return not all(str(getattr(method, "__module__", "")).startswith(_KNOWN_CODE) for method in methods)
+        if methods != self._hooks[0]:
+            self._hooks = methods, not all(str(getattr(m, "__module__", "")).startswith(_KNOWN_CODE) for m in methods)
+        return self._hooks[1]
 
     def _follow(self, batch: Any, origin: Origin) -> None:
         """Trace the hooks, which may sort, filter or mix the examples."""
@@ -124,14 +129,15 @@ class SampleIdTracker:
             return unknown
 
         self._arrival = arrive
-        self._tracing.enter_context(eagerly())
-        self._tracing.callback(tracer.close)
+        self._tracer = tracer
+        install()  # A compiled hook then tells the tracer what it does.
         tracer.start()
 
     def forget(self) -> None:
         """Stop following a batch that did not reach the training step."""
-        self._tracing.close()
-        self._arrival = None
+        tracer, self._tracer, self._arrival = self._tracer, None, None
+        if tracer is not None:
+            tracer.close()
 
     def origin(self, batch: Any) -> Origin | None:
         """That of the batch, now that the hooks are done with it."""

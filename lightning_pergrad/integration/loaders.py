@@ -9,7 +9,6 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -27,8 +26,7 @@ RUNNING = "the loader was already running, or its batch could not be followed"
 _STOCK = ("torch.", "torchdata.")
 
 
-@dataclass(frozen=True)
-class Delivery:
+class Delivery(NamedTuple):
     batch: Any
     origins: Mapping[BatchFormat, Origin]
 
@@ -70,7 +68,7 @@ class _LabellingCollate:
 
     def _origin(self, format: BatchFormat, check: OrderCheck, indices: Any, items: Any, batch: Any) -> Origin:
         # The items are the user's, and whatever is odd about them only means that their ids are not established.
-        origin = Origin(count=len(items) if items else None)
+        count = len(items) if items else None
         try:
             if not self._is_batched and self._is_stream and format.identifies:
                 described = read_batch(batch, format)
@@ -79,18 +77,14 @@ class _LabellingCollate:
                 raise UnknownIds("the loader has batch_size=None, so each of its items is a whole batch")
             if not items or not (self._is_stream or (hasattr(indices, "__len__") and len(indices) == len(items))):
                 raise UnknownIds("the dataset's __getitems__ does not give a list with an item for each index")
-            if self._collate is default_collate:
-                form = Form.STACKED if format.examples is None else Form.RAGGED
-                origin = Origin(count=len(items), form=form, by_row=format.packed)
-            else:
-                origin = check.origin(items, batch)
-            if not format.identifies:
-                return origin
-            return dataclasses.replace(origin, ids=list(map(content_id, items)) if self._is_stream else _ids(indices))
+            ids = None if not format.identifies else list(map(content_id, items)) if self._is_stream else _ids(indices)
+            if self._collate is not default_collate:
+                return dataclasses.replace(check.origin(items, batch), ids=ids)
+            return Origin(ids, count=count, form=Form.RAGGED if format.examples else Form.STACKED, by_row=format.packed)
         except UnknownIds as error:
-            return dataclasses.replace(origin, why=str(error))
+            return Origin(why=str(error), count=count)
         except Exception as error:
-            return dataclasses.replace(origin, why=f"the batch could not be matched to its items ({first_line(error)})")
+            return Origin(why=f"the batch could not be matched to its items ({first_line(error)})", count=count)
 
 
 def _pass_over(error: Exception) -> None:
@@ -174,7 +168,10 @@ class Tapped:
         return iterator
 
     def delivery_of(self, batch: Any) -> Delivery | None:
-        return next((delivery for delivery in reversed(self.deliveries) if delivery.batch is batch), None)
+        for delivery in reversed(self.deliveries):
+            if delivery.batch is batch:
+                return delivery
+        return None
 
     def example(self, index: Any, format: BatchFormat) -> Any:
         """A sample of the dataset as it would be in a batch, or `None` if ids are not its indices."""

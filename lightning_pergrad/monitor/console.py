@@ -35,11 +35,12 @@ class Console:
             with self._guard(WRITE):
                 self._outputs.say(message)
 
-    def introduce(self, optimizer: int, coverage: Coverage, identified: bool) -> None:
+    def introduce(self, optimizer: int, coverage: Coverage, identified: bool, why_not: str | None = None) -> None:
         """Say what an optimizer's numbers include."""
         self.introduced.add(optimizer)
         self._named.update(coverage.uncovered)
-        self.say(messages.coverage_line(coverage, optimizer if self._outputs.optimizers > 1 else None, identified))
+        number = optimizer if self._outputs.optimizers > 1 else None
+        self.say(messages.coverage_line(coverage, number, identified, why_not))
 
     def follow(self, interval: Interval) -> None:
         """Say why the noise scale is withheld. A step without a variance has had its warning."""

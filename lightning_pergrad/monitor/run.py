@@ -178,6 +178,8 @@ class Run:
                     "and was not measured."
                 )
             self._progress.reach(Stage.BACKWARD if result or session.passes else Stage.BATCH)
+            if result is not None and result.uncovered and not (result.names or result.read_batch):
+                self._reader.note_unread()
             if result and self._is_empty:
                 self._window.add_stray(NamedValues(result.names, result.sq_norms[:, 0]))
                 micro.forget(self._index.tensors)
@@ -267,7 +269,8 @@ class Run:
         is_bent = any(why.cause is Cause.BENT_LOSS for why in coverage.coupled)  # Then it sums no examples.
         if self.ranks.rank == 0 and not is_bent and (message := reductions.misfit(watched)):
             self.guard.warn(message)
-        self.reports.console.introduce(index, coverage, all(part.ids is not None for part in own.parts))
+        identified = all(part.ids is not None for part in own.parts)
+        self.reports.console.introduce(index, coverage, identified, self._reader.why_unknown)
 
     def report(self) -> list[Interval]:
         """Write out the steps since the last report. Collective."""

@@ -140,9 +140,12 @@ def _embedded(call: BoundCall) -> list[Ids] | None:
 
 @route("_embedding_bag _embedding_bag_forward_only")
 def _bagged(call: BoundCall) -> list[Ids]:
-    if call["indices"].owners.free:  # Entries that nobody has claimed are their bag's.
+    indices, weights = call["indices"], call["per_sample_weights"]
+    # Entries that nobody has claimed are their bag's. So are those that merely number as many as the bags.
+    by_chance = indices.owners.in_order == indices.shape[0] == call["offsets"].owners.in_order
+    if indices.owners.free or (by_chance and not (weights and weights.operand.differentiable)):
         return [agree(_full(call["offsets"])[: call.shape[0], None], pool(call["weight"].ids, [0]))]
-    indices, offsets = call["indices"], _values(call["offsets"])
+    offsets = _values(call["offsets"])
     bags = np.searchsorted(offsets, np.arange(indices.shape[0]), side="right") - 1
     used = bags < call.shape[0]
     ids = _deposit(np.full(call.shape[0], NOBODY), (bags[used],), _full(indices)[used], adds=True)

@@ -8,7 +8,7 @@ from lightning_pergrad.tracking.host_stats import Coverage
 from lightning_pergrad.tracking.outliers import Outlier
 
 
-def coverage_line(coverage: Coverage, optimizer: int | None, identified: bool) -> str:
+def coverage_line(coverage: Coverage, optimizer: int | None, identified: bool, why_not: str | None) -> str:
     """One line that says what the numbers include."""
     # Rounded down, so that 100% means all.
     percent = f"{coverage.measured * 1000 // max(1, coverage.total) / 10:g}%"
@@ -25,6 +25,7 @@ def coverage_line(coverage: Coverage, optimizer: int | None, identified: bool) -
         )
     if not identified:
         parts.append("Samples are unknown, so outliers go by step and position; sample_id= names them.")
+        parts += [f"They are unknown because {why_not}."] if why_not else []
     return " ".join(parts)
 
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,8 @@ from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.batch.structure import map_batch, tensors_in
+from lightning_pergrad.execute import programs
+from lightning_pergrad.rules.rows import Ragged
 from tests import oracle
 from tests.batch import forms
 from tests.batch.forms import FORMS, Frozen, listed, norm
@@ -171,11 +174,36 @@ def test_a_penalty_in_an_empty_micro_batch_is_no_examples_gradient():
     assert (len(steps[0].norms), steps[0].variance) == (4, None)
 
 
-def test_the_same_ragged_batch_step_after_step():
-    net, x, owner = nn.Linear(3, 2), torch.randn(6, 3), torch.tensor([0, 0, 0, 1, 2, 2])
-    want = torch.stack([norm(net, net(x[owner == k]).square().sum()) for k in range(3)])
-    for _ in range(8):
-        net.zero_grad()
-        with capture(net, x, examples=lambda x: {x: owner}, reduction="sum") as step:
-            step.backward(net(x).square().sum())
-        oracle.assert_close(step.norms, want)
+def test_a_reduction_that_takes_ragged_rows_from_numpy_is_not_recorded():
+    rows = Ragged(np.array([0, 0, 1]), 2)
+    assert programs.record(lambda x: [rows.arrange(x, 1).sum(1)], [torch.ones(3, 2)])[1] is None
+
+
+def test_as_many_entries_as_bags():
+    bag, tokens, offsets = nn.EmbeddingBag(9, 3), torch.tensor([4, 1, 7, 2]), torch.tensor([0, 2, 2, 3])
+    with capture(bag, (tokens, offsets), reduction="sum") as step:
+        step.backward(bag(tokens, offsets).square().sum())
+    oracle.assert_close(step.norms, torch.stack([norm(bag, bag(tokens, offsets)[k].square().sum()) for k in range(4)]))
+
+
+@pytest.mark.parametrize("options", [{}, {"sample_id": "id"}])
+def test_text_beside_a_tensor_that_the_step_never_reads(options, capsys):
+    case = forms.text_alone()
+    task = Frozen(case.net, lambda net, batch: case.loss(net, batch["text"]))
+    data = DataLoader([{"text": word, "id": i} for i, word in enumerate(case.data)], 4, shuffle=True)
+    first, *later = fit(task, data, PerGradCallback(strict=True, **options)).values()
+    assert bool(first.uncovered) == (not options)
+    for step in later:
+        oracle.assert_close(step.norms, case.norms(step.sample_ids))
+    assert capsys.readouterr().out.count("in the order of the texts") == 1
+
+
+@pytest.mark.parametrize("form", [forms.point_clouds, forms.slices_beside_labels])
+def test_a_compiled_model_follows_owners_that_change(form):
+    case = form()
+    task = Frozen(torch.compile(case.net, backend="aot_eager"), case.loss)
+    loader = DataLoader(case.data, 5, shuffle=True, collate_fn=case.collate)
+    steps = fit(task, loader, PerGradCallback(every_n_steps=1, **case.options), max_epochs=4)
+    assert len(steps) == 8
+    for step in steps.values():
+        oracle.assert_close(step.norms, case.norms(step.sample_ids))

@@ -7,7 +7,7 @@ from lightning_pergrad import PerGradCallback, capture
 from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.reading import read_batch
 from tests import oracle
-from tests.batch.forms import Case, Frozen
+from tests.batch.forms import Case, Frozen, norm
 from tests.training import fit
 
 pyg = pytest.importorskip("torch_geometric")
@@ -162,3 +162,41 @@ def test_one_graph_is_said_to_have_no_examples(capsys):
         assert not fit(task, graphs(2), PerGradCallback())
     assert len(fit(task, pyg.loader.DataLoader(graphs(1)))[0].norms) == 1
     assert "one graph, which is one example" in capsys.readouterr().out
+
+
+def test_a_dense_batch_is_stacked():
+    def loss(net, b):
+        return F.cross_entropy(net(b.x, b.adj).mean(1), b.y.flatten())
+
+    data = [Data(torch.randn(5, 4), adj=torch.rand(5, 5), y=torch.tensor([k % 2])) for k in range(6)]
+    loader = pyg.loader.DenseDataLoader(data, 3, shuffle=True)
+    case = Case(gnn.DenseSAGEConv(4, 2), data, loader.collate_fn, loss)
+    for step in fit(Frozen(case.net, loss), loader).values():
+        oracle.assert_close(step.norms, case.norms(step.sample_ids))
+
+
+def test_a_graph_that_all_examples_share():
+    net, x, (graph,) = gnn.GCNConv(4, 2), torch.randn(3, 2, 4), graphs(1)
+    with capture(net, (x, graph)) as step:
+        step.backward(net(x, graph.edge_index).square().mean())
+    want = [norm(net, net(row, graph.edge_index).square().mean()) for row in x]
+    oracle.assert_close(step.norms, torch.stack(want))
+
+
+def test_a_virtual_node_and_features_from_degrees():
+    def loss(net, b):
+        degrees = pyg.utils.degree(b.edge_index[0], b.num_nodes, torch.long)
+        nodes = net.degree(degrees) + net.virtual(torch.zeros(b.num_graphs, dtype=torch.long))[b.batch]
+        return F.cross_entropy(gnn.global_mean_pool(net.conv(nodes + b.x, b.edge_index), b.batch), b.y)
+
+    net = nn.ModuleDict({"degree": nn.Embedding(11, 4), "virtual": nn.Embedding(1, 4), "conv": gnn.SAGEConv(4, 2)})
+    assert_exact(Case(net, graphs(), collate, loss))
+
+
+def test_graphs_without_features():
+    def loss(net, b):
+        nodes = net(torch.ones(b.num_nodes, 4), b.edge_index)
+        return F.cross_entropy(gnn.global_add_pool(nodes, b.batch), b.y)
+
+    data = [Data(edge_index=each.edge_index, y=each.y, num_nodes=each.num_nodes) for each in graphs()]
+    assert_exact(Case(gnn.GraphConv(4, 2), data, collate, loss))

@@ -172,3 +172,10 @@ def test_the_fetcher_has_the_indices_under_the_name_that_is_read():
             return sys._getframe(1).f_locals["possibly_batched_index"]
 
     assert list(DataLoader("abcd", batch_sampler=[[3, 1]], collate_fn=Peeking())) == [[3, 1]]
+
+
+def test_loaders_of_one_size_keep_their_joint_ids_under_batch_size():
+    task = Frozen(nn.Linear(5, 3), lambda net, batch: squares(net, batch["a"]) + squares(net, batch["b"]))
+    loaders = {name: DataLoader(torch.randn(6, 5), 4) for name in "ab"}
+    steps = fit(task, loaders, PerGradCallback(batch_size=4, strict=True))
+    assert [each for step in steps.values() for each in step.sample_ids] == [f"a:{k}+b:{k}" for k in range(6)]

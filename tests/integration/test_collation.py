@@ -1,5 +1,6 @@
 import collections
 import itertools
+import pickle
 import random
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_pergrad.batch.description import BatchFormat
+from lightning_pergrad.integration import loaders
 from lightning_pergrad.integration.loaders import tap
 
 
@@ -173,3 +175,11 @@ def test_items_that_the_dataset_makes_lazily_are_not_used_up():
     tapped = tap(DataLoader(Lazy(), 4, True, collate_fn=lambda items: default_collate(list(items))), BatchFormat())
     (batch,) = tapped
     assert tapped.delivery_of(batch).origin(BatchFormat()).ids == batch[:, 0].tolist()
+
+
+def test_a_worker_that_is_spawned_needs_no_lambda_of_ours():
+    format = BatchFormat(examples=lambda batch: {})
+    sent = pickle.loads(pickle.dumps(loaders._LabellingCollate(encode, [format, BatchFormat()], True, True)))
+    first, second = sent([("ab", 0), ("c", 1)]).origins
+    assert "cannot be pickled" in first.why
+    assert len(set(second.ids)) == 2
