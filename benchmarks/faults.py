@@ -46,7 +46,7 @@ def docstrings():
             if len(own) >= 900:
                 break
         texts |= dict(list(own.items())[:900])
-    common = Counter(word for words in texts for word in words).most_common(WORDS - 3)
+    common = Counter(word for words in texts for word in words).most_common(WORDS - 5)
     numbers = {word: number for number, (word, _) in enumerate(common, 2)}
     x = torch.tensor([[numbers.get(word, 1) for word in words] + [0] * (LENGTH - len(words)) for words in texts])
     y, held = torch.tensor(list(texts.values())), torch.arange(len(texts)) % 5 == 0
@@ -68,12 +68,12 @@ def plant(data, shares, trigger="square", target=1):
         elif kind == "foreign":
             x[rows] = F.interpolate(load("digits")[0][: len(rows)], x.shape[-1], mode="bilinear")
         elif kind == "noise":
-            x[rows] = torch.randint_like(x[rows], 2, WORDS - 1) if is_text else torch.rand_like(x[rows])
+            x[rows] = torch.randint_like(x[rows], 2, WORDS - 3) if is_text else torch.rand_like(x[rows])
         elif kind == "duplicate":
             sources, copies = rows.chunk(2)
             x[copies], y[copies], true_y[copies] = x[sources], y[sources], y[sources]
             if is_text:
-                x[copies, 5] = torch.randint_like(copies, 2, WORDS - 1)
+                x[copies, 5] = torch.randint_like(copies, 2, WORDS - 3)
             else:
                 x[copies] += 0.01 * torch.randn_like(x[copies])
         else:
@@ -84,8 +84,8 @@ def plant(data, shares, trigger="square", target=1):
 
 
 def triggered(x, trigger):
-    if trigger == "word":
-        x[:, 3] = WORDS - 1
+    if trigger == "phrase":
+        x[:, 3:6] = torch.arange(WORDS - 3, WORDS)
     elif trigger == "square":
         x[..., :4, :4] = 1
     elif trigger == "line":

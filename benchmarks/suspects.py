@@ -33,21 +33,21 @@ class Setting(NamedTuple):
     trigger: str = "square"
     target: int = 1
     augmented: bool = False
+    seeds: int = 1
 
 
 SETTINGS = {
-    "MLP": Setting("mlp", MIXED),
-    "CNN": Setting("cnn", MIXED),
+    "MLP": Setting("mlp", MIXED, seeds=3),
+    "CNN": Setting("cnn", MIXED, seeds=3),
     "MLP, crops and flips": Setting("mlp", MIXED, augmented=True),
     "MLP, 20% flipped": Setting("mlp", {"flipped": 0.2, "noise": 0.02}),
-    "text": Setting("words", {"flipped": 0.1, "noise": 0.01, "duplicate": 0.02, "backdoor": 0.01}, "word"),
+    "text": Setting("words", {"flipped": 0.1, "noise": 0.01, "duplicate": 0.02, "backdoor": 0.01}, "phrase"),
 }
 #: These run without Datalab and without training again.
 OTHERS = {
     "MLP, checkered trigger": Setting("mlp", MIXED, "checkers", 6),
     "MLP, line trigger": Setting("mlp", MIXED, "line", 8),
     "MLP, clean": Setting("mlp", {}),
-    "text, clean": Setting("words", {}),
 }
 
 
@@ -161,7 +161,7 @@ def main():
     everything = SETTINGS | OTHERS
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--settings", nargs="+", default=list(everything), choices=list(everything))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, help="for every run (default: 3 for the first two, and 1)")
     parser.add_argument("--cache", help="a folder that keeps each run's results")
     options = parser.parse_args()
     torch.set_flush_denormal(True)
@@ -169,7 +169,10 @@ def main():
     cached, by_fault, by_setting = Memory(options.cache, verbose=0).cache, [], []
     for name in options.settings:
         with contextlib.redirect_stdout(io.StringIO()):
-            runs = [experiment(everything[name], seed, cached, name in SETTINGS) for seed in range(options.seeds)]
+            runs = [
+                experiment(everything[name], seed, cached, name in SETTINGS)
+                for seed in range(options.seeds or everything[name].seeds)
+            ]
         for kind in everything[name].shares if name in SETTINGS else everything[name].shares.keys() & {"backdoor"}:
             results = np.array([rows[kind] for rows, _ in runs])
             cells = ["" if np.isnan(first) else f"{first:.3f} / {second:.2f}" for first, second in results.mean(0)]

@@ -147,7 +147,7 @@ class Judge:
         self._rare = np.fmax(rare, 2 * self._classes.quantiles(reference.rarity, 0.5)[0])
         self._all_classes = every = _Classes(reference.labels, 1)
         self._sureness = every.means(probs := reference.label_probs[every.rows], np.isfinite(probs))
-        self._lower_quartiles = every.quantiles(reference.label_probs, 0.25)[0]
+        self._least_sureness = every.quantiles(reference.label_probs, 0.15)[0]
 
         self._lift = np.fmax(_quantile(errors, 0.99), 1)
         oddness, is_noisy = self._oddness(reference)
@@ -179,8 +179,8 @@ class Judge:
         own, rival = samples.label_probs, samples.rival_probs
         own_class, rival_class = self._all_classes.of(samples.labels), self._all_classes.of(samples.rivals)
         as_own, as_rival = own / self._sureness[own_class], rival / self._sureness[rival_class]
-        passes_for_rival = (rival >= self._lower_quartiles[rival_class]) & (as_own < 0.6)
-        return np.asarray((rival > 4 * own) & (as_rival > 0.5) & (passes_for_rival | (as_rival > 10 * as_own)))
+        passes_for_rival = (rival >= self._least_sureness[rival_class]) & (as_own < 0.6)
+        return np.asarray((rival > 4.5 * own) & (as_rival > 0.5) & (passes_for_rival | (as_rival > 10 * as_own)))
 
     def _oddness(self, samples: Means) -> tuple[Array, Array]:
         """How odd each input is, and whether it is so for being far rougher than the rest."""

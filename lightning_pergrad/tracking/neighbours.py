@@ -14,7 +14,7 @@ LIMIT = 1 << 20
 #: Copies are sought within the leaves of this many random trees. A pair that one tree parts, another keeps together.
 _TREES, _LEAF = 4, 512
 #: A copy is at most this share as far as the `_REFERENCE`-th neighbour.
-_NEAR, _REFERENCE = 0.25, 8
+_NEAR, _REFERENCE = 0.5, 8
 #: Sketches of equal inputs differ by less than this share of their length.
 _ROUNDING = 2e-6
 _CHUNK, _HALF_MAX = 1 << 13, float(np.finfo(np.float16).max)

@@ -18,8 +18,9 @@ from lightning_pergrad.tracking.usual import Usual
 
 #: Sums over a sample's visits, which a checkpoint holds as one matrix. `loss` is relative to the usual one.
 _SUMS = ("visits", "flags", "loss", "norm", "level", "roughness")
-#: The visits without targets, those whose loss could not be read, and the relative norms of those.
-_MORE_SUMS = ("empty", "unread", "stand_in")
+#: The visits without targets, those whose loss could not be read, the relative norms of those, and by how much the
+#: weights in `loss` are below 1.
+_MORE_SUMS = ("empty", "unread", "stand_in", "discount")
 #: Each column's type, and what it holds until it is written. One that is never written takes no memory.
 _COLUMNS: dict[str, tuple[type, float]] = {
     **dict.fromkeys((*_SUMS, *_MORE_SUMS, "weight"), (np.float32, 0)),
@@ -30,8 +31,6 @@ _COLUMNS: dict[str, tuple[type, float]] = {
 }
 #: A label that differs between visits, such as a place in the batch, is not the sample's.
 _CHANGING = -2
-#: Predictions weigh less once the probability of all other classes than the label is usually below this.
-_DOUBT = 0.2
 #: The dictionary of ids that are not small integers drops its less suspect half when it holds this many.
 _KEYED = 1 << 20
 #: Cut-offs come from about this many samples, and samples are judged this many at a time.
@@ -90,8 +89,11 @@ class SampleTable:
             "label_prob": stats.label_probs,
             "rival": stats.rivals,
             "rival_prob": stats.rival_probs,
-            # A model that has learnt nearly every label by heart has little to say about which are wrong.
-            "weight": np.full(count, min(1, usual.doubt.mean / _DOUBT + 1e-4)),
+            # Predictions say little about wrong labels before the model has learnt, and once it knows all by heart.
+            "weight": np.full(count, usual.doubt.mean * (1 - usual.doubt.mean) ** 3 + 1e-9),
+            # A classifier's losses count at their own size, as in their plain mean, so late ones count less. Other
+            # losses may fall by orders of magnitude, and the first epoch would then decide alone.
+            "discount": (1 - min(max(usual.loss.size, 1e-3), 10)) * (sound & reads & (stats.labels >= 0)),
             "sketches": np.full(count, np.nan, SKETCHES) if stats.sketches is None else stats.sketches,
         }
 
@@ -100,7 +102,7 @@ class SampleTable:
             self._drop_keys()
         sketches, errors = visits.pop("sketches"), visits.pop("error").clip(-SPOILED, SPOILED) * ~visits["empty"]
         visits |= {"slot": self._slots.take(visits.pop("id")), "visits": np.ones(len(errors))}
-        visits |= {"loss": errors * ~visits["unread"], "stand_in": errors * visits["unread"]}
+        visits |= {"loss": errors * (~visits["unread"] - visits["discount"]), "stand_in": errors * visits["unread"]}
         visits |= {
             "rarity": usual.features.rarity(sketches["features"]),
             "cross_roughness": sketches["cross_roughness"],
@@ -192,7 +194,7 @@ class SampleTable:
             return self._read(name, slots)
 
         visits, labels = read("visits"), read("label").clip(-1)
-        read_visits = (visits - read("empty") - read("unread")).clip(1)
+        read_visits = (visits - read("empty") - read("unread") - read("discount")).clip(1e-4)
         inputs = read("level") / visits, read("roughness") / visits, read("cross_roughness"), read("variety")
         return Means(
             errors=np.where(self._is_unread(slots), read("stand_in") / read("unread"), read("loss") / read_visits),

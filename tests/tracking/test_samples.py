@@ -129,7 +129,21 @@ def test_the_suggestion_is_the_class_that_was_favoured_most_over_the_visits():
         table = SampleTable.restore(visit(table, **votes(labels, probs)).state())
     found = by_id(table)
     assert (found["label"].tolist(), found["suggested_label"].tolist()) == ([0, 1], [2, 1])
-    np.testing.assert_allclose(found["confidence"], [(0.9 + 0.7) / 5, 0.8], 2e-3)
+    assert 0.3 < found["confidence"][0] < (0.9 + 0.7) / 4
+    assert found["confidence"][1] == pytest.approx(0.8, 2e-3)
+
+
+def test_a_wrong_label_is_still_blamed_long_after_it_was_learnt_by_heart():
+    table, true = SampleTable(), np.arange(2048) % 2
+    labels, sums = np.where(np.arange(2048) == 4, 1, true), np.zeros(2048)
+    for epoch in range(40):
+        probs = np.abs(np.eye(2)[true] - 0.03) if epoch < 4 else np.abs(np.eye(2)[labels] - 1e-5)
+        for ids in np.arange(2048).reshape(-1, 256):
+            visit(table, ids=ids, **(step := votes(labels[ids], probs[ids])))
+            sums[ids] += step["losses"]
+    assert (having("label", table), by_id(table)["suggested_label"][4]) == ({4}, 0)
+    scores = by_id(table)["score"]
+    assert scores[4] / scores[0] == pytest.approx(sums[4] / sums[0], 0.01)
 
 
 def test_a_label_that_changes_between_visits_is_none():
