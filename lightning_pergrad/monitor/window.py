@@ -1,11 +1,12 @@
 """The micro-batches whose gradients are in `.grad`, waiting for an optimizer to use them."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_pergrad.execute.flat import FlatShard
 from lightning_pergrad.execute.parameters import is_sharded
@@ -77,9 +78,8 @@ class AccumulationWindow:
         if parts and len(totals.names) < len(tensors):
             missed = (name for name in tensors if name not in self._totals.rows and tensors[name].grad is not None)
             uncovered = dict.fromkeys(missed, Reason(Cause.TAKEN))
-        copies = (
-            tuple(_copies(tensors[name]) for name in totals.names) if any(map(is_sharded, tensors.values())) else ()
-        )
+        has_shards = set(map(type, tensors.values())) != {nn.Parameter} and any(map(is_sharded, tensors.values()))
+        copies = tuple(_copies(tensors[name]) for name in totals.names) if has_shards else ()
         strays = tuple(stray for stray in self._strays if not tensors.keys().isdisjoint(stray.names))
         self._forget(tensors, in_batches=False)
         return RankStep(parts, uncovered, totals, copies, strays, has_grad_hooks(tensors))
@@ -110,7 +110,7 @@ class AccumulationWindow:
 
 def has_grad_hooks(tensors: Mapping[str, Tensor]) -> bool:
     """Whether a hook works on some `.grad` during the backward pass, as an optimizer that steps there does."""
-    return any(getattr(tensor, "_post_accumulate_grad_hooks", None) for tensor in tensors.values())
+    return any(map(getattr, tensors.values(), itertools.repeat("_post_accumulate_grad_hooks"), itertools.repeat(None)))
 
 
 def sq_norms(grads: Mapping[str, Tensor]) -> NamedRows:

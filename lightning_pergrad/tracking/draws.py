@@ -1,5 +1,7 @@
 """Whether batches look like random draws from the data, as the noise scale assumes."""
 
+from typing import Any
+
 import numpy as np
 
 from lightning_pergrad.reasons import Cause, Reason
@@ -14,7 +16,8 @@ _NEIGHBOURS = 0.1
 _LEAST, _MOST = 0.25, 2.0
 #: A finding must be this many standard errors from chance, since it is looked for at every step.
 _SURE = 5.0
-_DECAY = 1 - 1 / 1024
+#: The steps that are remembered. To save time, only one in five is looked at once there have been enough.
+_MEMORY, _ENOUGH, _THEN_EVERY = 1024, 512, 5
 
 
 class DrawTest:
@@ -23,35 +26,43 @@ class DrawTest:
     Gradients change as training goes on, so batches are compared by traits that do not depend on the weights.
     """
 
-    def __init__(self, traits: Array | None = None, order: Array | None = None, last: Array | None = None) -> None:
+    def __init__(self) -> None:
+        self._steps = 0
         #: For each column, decaying sums over steps of 1, n, n·mean, n·mean² and the variance.
-        self.traits: Array = np.zeros((5, _COLUMNS)) if traits is None else traits
+        self._traits: Array = np.zeros((5, _COLUMNS))
         #: Decaying sums of the number of neighbours, of their products, and of those with the step before.
-        self.order: Array = np.zeros(3) if order is None else order
-        self.last: Array = np.empty(0) if last is None else last
+        self._order: Array = np.zeros(3)
+        self._last: Array = np.empty(0)
 
     def add(self, stats: HostStats, together: int) -> None:
         """The first `together` examples are those among which no micro-batch has left a mark on the norms."""
+        self._steps += 1
+        if self._steps % (stride := _THEN_EVERY if self._steps > _ENOUGH else 1):
+            return
+        decay = 1 - stride / _MEMORY
         values = np.full((_COLUMNS, size := len(stats.norms)), np.nan)
         values[:4] = stats.labels, stats.targets * (stats.tokens or np.nan), np.log(stats.levels), stats.roughness
         values[4:] = np.nan if stats.sketches is None else stats.sketches["input"].T
         means = values.sum(1) / size
         variances = np.square(values - means[:, None]).sum(1) / (size - 1)
         sums = np.stack([np.ones(len(means)), np.full(len(means), size), size * means, size * means**2, variances])
-        self.traits = _DECAY * self.traits + np.where(np.isfinite(variances), sums, 0)
+        self._traits = decay * self._traits + np.where(np.isfinite(variances), sums, 0)
 
         scores = np.sqrt(stats.norms[:together])
         scores = scores - scores.sum() / len(scores)
         scores = scores / np.sqrt(scores @ scores / len(scores))
         if len(scores) >= 4 and np.isfinite(scores[0]):
-            echo = scores @ self.last if len(self.last) == len(scores) else 0
+            echo = scores @ self._last if len(self._last) == len(scores) else 0
             # Centring makes the products of neighbours add up to −1 by chance.
-            self.order, self.last = _DECAY * self.order + (len(scores) - 1, scores[1:] @ scores[:-1] + 1, echo), scores
+            self._order, self._last = (
+                decay * self._order + (len(scores) - 1, scores[1:] @ scores[:-1] + 1, echo),
+                scores,
+            )
 
     @np.errstate(all="ignore")
     def finding(self, coupled: bool) -> Reason | None:
         """If whole micro-batches are compared, as for `coupled` examples, it does no harm that each is balanced."""
-        steps, examples, totals, squares, variances = self.traits
+        steps, examples, totals, squares, variances = self._traits
         # One-way analysis of variance, with Paulson's normal approximation to its F. The floor is for rounding errors.
         columns = np.maximum(squares - totals**2 / examples, 0) / (steps - 1), variances / steps, squares / examples
         between, within, magnitude = np.add.reduceat(columns, np.arange(len(_TRAITS)), 1)
@@ -68,7 +79,13 @@ class DrawTest:
             if score[index] < -_SURE and ratio[index] < _LEAST and not coupled:
                 return Reason(Cause.NOT_RANDOM, f"every batch has the same mix of {name}")
         # A batch that was drawn at random and then sorted has similar neighbours too, but it echoes the one before.
-        pairs, products, echoes = self.order
+        pairs, products, echoes = self._order
         if products - 2 * max(echoes, 0) > max(_NEIGHBOURS * pairs, _SURE * np.sqrt(pairs)):
             return Reason(Cause.NOT_RANDOM, "examples that follow each other have similar gradient norms")
         return None
+
+    def state(self) -> list[Any]:
+        return [self._steps, self._traits.tolist(), self._order.tolist(), self._last.tolist()]
+
+    def load(self, state: list[Any]) -> None:
+        self._steps, (self._traits, self._order, self._last) = state[0], map(np.array, state[1:])

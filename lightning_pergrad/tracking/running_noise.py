@@ -121,20 +121,19 @@ class RunningNoise:
         self._metric.sums = sums[..., np.append(0, np.where(sources < 0, -1, sources + 1))]
 
     def state(self) -> dict[str, Any]:
-        draws, lack = self._draws, self._lack
         return {
             "noise": self._merged().sums.clone(),
             "recent_steps": torch.tensor(self._recent),
             "spikes": torch.tensor(self.spikes.steps),
-            "draws": [torch.tensor(values) for values in (draws.traits, draws.order, draws.last)],
-            "lack": lack and [lack.cause.name, lack.detail],
+            "draws": self._draws.state(),
+            "lack": self._lack and [self._lack.cause.name, self._lack.detail],
         }
 
     def load(self, state: dict[str, Any]) -> None:
         """Version 1 has only `noise`."""
         self._metric.sums = state["noise"].cpu().clone()
         if "draws" in state:
-            stored = state["recent_steps"], state["spikes"], *state["draws"]
-            self._recent, spikes, *draws = (values.numpy(force=True).copy() for values in stored)
-            self.spikes, self._draws = SpikeFilter(spikes), DrawTest(*draws)
+            self._recent = state["recent_steps"].numpy(force=True).copy()
+            self.spikes = SpikeFilter(state["spikes"].numpy(force=True).copy())
+            self._draws.load(state["draws"])
             self._lack = state["lack"] and Reason(Cause[state["lack"][0]], state["lack"][1])

@@ -30,7 +30,7 @@ def test_random_draws_with_rare_classes_heavy_tails_and_padding_are_never_named(
 
     assert not findings(
         size,
-        400,
+        700,
         labels=lambda random, _: random.random(size) < 0.02,
         levels=padded,
         roughness=lambda random, _: random.pareto(1.5, size),
