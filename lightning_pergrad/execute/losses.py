@@ -60,8 +60,8 @@ class ExampleLosses:
 
     remainder: Remainder = Remainder.NOTHING
     unreadable: Reason | None = None
-    #: Whether the targets are a sequence's tokens.
-    has_tokens: bool = False
+    #: If the targets are a sequence's tokens, the number of classes that they are among.
+    classes: int = 0
 
     def merged(self, other: "ExampleLosses") -> "ExampleLosses":
         """Those of two backward passes, or two parts of one. What cannot be added up is the first's."""
@@ -72,15 +72,22 @@ class ExampleLosses:
             if value is not None:
                 fields[name] = _added(value, fields[name]) if name in _ADDITIVE and name in fields else value
         fields["remainder"] = max(self.remainder, other.remainder)
-        fields["has_tokens"] = self.has_tokens or other.has_tokens
+        fields["classes"] = self.classes or other.classes
         return ExampleLosses(**fields)
 
     @property
     def positions(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         return self.position_labels, self.position_losses, self.position_norms
 
-    def without_positions(self) -> "ExampleLosses":
-        return dataclasses.replace(self, position_labels=None, position_losses=None, position_norms=None)
+    @property
+    def has_positions(self) -> bool:
+        return self.position_labels is not None or self.position_norms is not None
+
+    def for_statistics(self, recorded: Tensor | None) -> "ExampleLosses":
+        """Without what only previews need, and with the user's own losses."""
+        return dataclasses.replace(
+            self, position_labels=None, position_losses=None, position_norms=None, recorded=recorded
+        )
 
 
 NO_LOSSES = ExampleLosses()
@@ -116,7 +123,7 @@ class LossReader:
 
     def start(self, nodes: Sequence[Any], running: Any, grads: Grads) -> None:
         """Put the hooks in place. The node that is `running` has had its pre-hooks, with these `grads`."""
-        plan, hook = self._plan, functools.partial(functools.partial, self._attempt)
+        plan, hook = self._plan, self._hook
         after = [(tap.place, hook(self._read_sum, tap, nodes[tap.place]._sequence_nr())) for tap in plan.sums]
         after += [(tap.place, hook(self._read_targets, tap)) for tap in plan.targets]
         before = [(site.place, hook(self._read_fused, site, nodes[site.place])) for site in plan.fused]
@@ -144,6 +151,9 @@ class LossReader:
             for name, parts in zip(("labels", "losses", "norms"), zip(*chunks, strict=False), strict=False):
                 found[f"position_{name}"] = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         return ExampleLosses(**found)
+
+    def _hook(self, read: Callable[..., None], *arguments: Any) -> Callable[..., None]:
+        return functools.partial(self._attempt, read, *arguments)
 
     def _attempt(self, read: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -183,22 +193,31 @@ class LossReader:
         if (grad := grads[0]) is None:
             return
         with self._peeking(node):
-            saved = {name: saved_value(node, name) for name in _saved_names(type(node))}
+            saved = {name: saved_value(node, name) for name in _saved_names(node.__class__)}
         values, weights, counted = _elements(site.operation, saved)
         dims = (0, *range(2, saved["self"].ndim)) if values.ndim < saved["self"].ndim else tuple(range(values.ndim))
-        if (rows := row_owners(site.owners, dims[: values.ndim])) is None:
-            raise Unmeasurable(Cause.LOSS_UNREAD, f"the rows that {site.operation} reads belong to no one example")
+        rows = row_owners(site.owners, dims[: values.ndim])
         labels = self._label_owners.get(node._sequence_nr(), rows)
-        blamed = labels if labels.complete and labels.ids.ndim == values.ndim else rows
-        add_up = functools.partial(by_example, owners=blamed, size=self._size)
+        blamed = labels if labels is not None and labels.complete and labels.ids.ndim == values.ndim else rows
+        add_up: Callable[[Tensor], Tensor]
+        if rows is not None and blamed is not None:
+            add_up = functools.partial(by_example, owners=blamed, size=self._size)
+        elif site.operation == "NllLoss" and site.is_term and site.owners.dims == (1,) and site.owners.complete:
+            # In the second half of a contrastive loss the examples are the classes, and each row is its target's.
+            classes = on_device(site.owners.expanded(saved["self"].shape)[0], values.device)
+            add_up = functools.partial(_by_number, numbers=classes[saved["target"] * counted], size=self._size)
+        else:
+            raise Unmeasurable(Cause.LOSS_UNREAD, f"the rows that {site.operation} reads belong to no one example")
 
         terms = values if weights is None else values * weights
         if saved["reduction"] == _NONE:
             counted = grad != 0 if counted is None else counted & (grad != 0)
             terms, targets = torch.where(counted, terms * grad, 0), add_up(counted)
             self._add("weights", add_up(widen(grad).abs() * (counted if weights is None else weights)))
-            if site.is_term or blamed is not rows:  # If a sum has given them to their rows, they change hands.
-                self._add("terms", add_up(terms) - (0 if site.is_term else by_example(terms, rows, self._size)))
+            if site.is_term:
+                self._add("terms", add_up(terms))
+            elif rows is not None and blamed is not rows:  # A sum has given them to their rows, so they change hands.
+                self._add("terms", add_up(terms) - by_example(terms, rows, self._size))
         else:
             factor = widen(grad) / saved.get("total_weight", values.numel()) if saved["reduction"] == _MEAN else grad
             targets = add_up(torch.ones_like(values) if counted is None else counted)
@@ -207,7 +226,7 @@ class LossReader:
                 self._add("terms", add_up(terms) * factor)
         if site.operation in CLASS_LOSSES or not self._classifiers:
             self._add("targets", targets)
-        if labels is rows and values.ndim:
+        if rows is not None and labels is rows and values.ndim:
             self._read_labels(site, node._sequence_nr(), saved, values, counted, rows)
 
     def _read_labels(
@@ -227,7 +246,7 @@ class LossReader:
                 known["top_log_probs"], known["top_classes"] = predictions.topk(2)
                 known["label_losses"] = values
             return
-        self._found["has_tokens"] = True
+        self._found["classes"] = predictions.shape[1]
         if values.numel() <= _POSITIONS:
             order, shape, labels = sort_rows(rows, tuple(values.shape), size), values.shape, target.long()
 
@@ -294,17 +313,22 @@ def by_example(values: Tensor, owners: Owners, size: int) -> Tensor:
     return sort_rows(owners, tuple(values.shape), size).arrange(values, values.ndim).sum(1)
 
 
+def _by_number(values: Tensor, numbers: Tensor, size: int) -> Tensor:
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    return values.new_zeros(size).index_add_(0, numbers, values)
+
+
 def count_parts(count: Count, size: int) -> Tensor:
     """What each example adds to a count, on the device. If these differ, dividing by the count couples the examples."""
     terms, owners = count.terms, count.owners
     if count.ignored is not None:
         counted, weights = terms != count.ignored, count.class_weights
         terms = counted if weights is None else weights[terms * counted] * counted
-    if terms.shape == (owners.in_order,) and owners.in_order == size:
+    if terms.ndim == 1 and owners.in_order == size and terms.shape[0] == size:
         return terms
     parts = sort_rows(owners, tuple(terms.shape), size).arrange(terms, terms.ndim).sum(1, dtype=torch.float32)
-    rows = np.bincount(owners.ids[owners.ids >= 0], minlength=size)
-    if rows.all():
+    rows = np.bincount(owners.ids[owners.ids >= 0], minlength=torch_compat.hint(size))
+    if rows.all() or not rows.any():
         return parts
     # A chunk of the loss holds some examples in part, and others not at all.
     present = np.flatnonzero(rows)

@@ -135,6 +135,15 @@ class Session:
         if self._trace is not None:
             self._trace.start()
 
+    @property
+    def sees_every_operator(self) -> bool:
+        return self._trace is not None and self._trace.guard is None
+
+    def listen(self, listener: Callable[[list[Tensor], list[Any]], None]) -> None:
+        """Tell `listener` of the inputs and the results of each operator that is traced."""
+        if self._trace is not None:
+            self._trace.tracer.listener = listener
+
     def rows_of(self, tensor: Tensor) -> list[int] | None:
         """The example that owns each row of `tensor`, if each has exactly one."""
         return [0] * len(tensor) if self._trace is None else self._trace.hand_over([tensor]).rows_of(tensor, 0)

@@ -1,7 +1,7 @@
 """`PerGradCallback`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -57,6 +57,8 @@ class PerGradCallback(_EitherCallback):
         sample_id: A key of the batch, or a function of it, that gives an integer or a string for each example. By
             default, samples are indices into the loader's dataset.
         preview: Turns one example, shaped like the batch, into text or an image.
+        tokenizer: Anything with a `decode` method, which shows tokens as text. By default the collator's.
+        class_names: The classes' names, in order. By default the model's `id2label` or the dataset's `classes`.
         on_outlier: Called on rank 0 with each outlier, at the next logging step.
         save_batches: Save up to this many batches that have outliers. Until then, every step waits for the device.
         skip: Leave out the optimizer's step if its gradient is "nonfinite", or also if it has "outliers". Every step
@@ -80,6 +82,8 @@ class PerGradCallback(_EitherCallback):
         exclude: Patterns = None,
         sample_id: SampleIdSource = None,
         preview: Preview = None,
+        tokenizer: Any = None,
+        class_names: Sequence[str] | None = None,
         on_outlier: OnOutlier = None,
         save_batches: int = 0,
         skip: Skip = None,
@@ -233,12 +237,14 @@ class PerGradCallback(_EitherCallback):
 
     def _stop(self, alone: bool) -> None:
         identity, driver, self._ids = self._ids, self._driver, None
-        if identity is not None:
-            with self._guard("identify samples"):
-                identity.close()
-        if driver is not None:
-            with self._guard(MEASURE):
-                self._last, self._by_optimizer = self.last, self.by_optimizer
-            self._driver = None
-            with driver.run.together():
-                driver.close(alone)
+        try:
+            if driver is not None:
+                with self._guard(MEASURE):
+                    self._last, self._by_optimizer = self.last, self.by_optimizer
+                self._driver = None
+                with driver.run.together():
+                    driver.close(alone)
+        finally:
+            if identity is not None:
+                with self._guard("identify samples"):
+                    identity.close()

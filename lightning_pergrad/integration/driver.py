@@ -47,6 +47,7 @@ class Driver:
             run.skipper.last_chance = self._before_update
 
     def start(self) -> None:
+        self.run.reports.examiner.look_in(self.trainer.train_dataloader, self.trainer.datamodule)
         self._publish([])
 
     @property
@@ -202,6 +203,9 @@ class Driver:
 
     def close(self, alone: bool) -> None:
         self._hooks.close()
+        if self._ids is not None:
+            self._ids.forget()
+            self.run.reports.examiner.fetch = None if alone else self._ids.example
         self._publish(self.run.close(alone))
 
 

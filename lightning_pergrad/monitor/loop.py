@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -69,6 +69,8 @@ class Monitor:
         exclude: Patterns = None,
         sample_id: SampleIdSource = None,
         preview: Preview = None,
+        tokenizer: Any = None,
+        class_names: Sequence[str] | None = None,
         on_outlier: OnOutlier = None,
         save_batches: int = 0,
         skip: Skip = None,

@@ -110,7 +110,7 @@ class LossTable:
     rows: Array
     recorded: bool
     no_losses: Reason | None
-    tokens: bool
+    classes: int
     supervised: bool
 
 
@@ -137,7 +137,7 @@ def tabulate_losses(result: BatchResult, supervised: bool, host: Callable[[Any],
             rivals, doubt = np.where(agrees, classes[1], classes[0]), np.where(agrees, probs[1], probs[0])
         for row, values in enumerate((labels, sure, rivals, doubt), _Row.labels):
             rows[row] = np.where(known, values, np.nan)
-    return LossTable(rows, losses.recorded is not None, why, losses.has_tokens, supervised or losses.labels is not None)
+    return LossTable(rows, losses.recorded is not None, why, losses.classes, supervised or losses.labels is not None)
 
 
 def loss_statistics(tables: Sequence[LossTable], positions: Array, weights: Array) -> dict[str, Any]:
@@ -149,6 +149,6 @@ def loss_statistics(tables: Sequence[LossTable], positions: Array, weights: Arra
         rows[[_Row.terms, _Row.losses]] = np.nan
     return dict(zip(_Row.__members__, rows, strict=True)) | {
         "no_losses": why,
-        "tokens": any(table.tokens for table in tables),
+        "classes": max((table.classes for table in tables), default=0),
         "supervised": any(table.supervised for table in tables),
     }

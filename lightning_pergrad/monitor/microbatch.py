@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.execute.result import BatchResult
 from lightning_pergrad.execute.session import Session
 from lightning_pergrad.factors.base import wide_dtype
 from lightning_pergrad.monitor.batches import Ids
+from lightning_pergrad.monitor.evidence import Examiner
 from lightning_pergrad.monitor.losses import RUNNING
 from lightning_pergrad.monitor.rank_step import Part
+from lightning_pergrad.monitor.roles import RoleFinder
 from lightning_pergrad.stats.inputs import Inputs
-from lightning_pergrad.tracking.candidates import OFFERED, Excerpt
+from lightning_pergrad.tracking.candidates import Kept
 
 
 @dataclass(frozen=True)
@@ -25,20 +28,19 @@ class BatchContents:
 
     ids: Ids
     inputs: Inputs
-    #: The samples whose previews are wanted.
-    requested: Excerpt | None
     #: With `save_batches`, a copy of the batch.
     copy: Any
 
 
 class MicroBatch:
-    """Holds the `batch` until the next one begins, and from then on only its most extreme examples."""
+    """Holds the `batch` until the next one begins, and from then on only what may be shown of it."""
 
-    def __init__(self, session: Session, batch: Any, dim: int, contents: BatchContents) -> None:
+    def __init__(self, session: Session, batch: Batch, contents: BatchContents, examiner: Examiner) -> None:
         self._session: Session | None = session
         self._result: BatchResult | None = None
-        self._batch, self._dim, self._contents = batch, dim, contents
-        self._excerpt: Excerpt | None = None
+        self._batch, self._contents, self._examiner = batch, contents, examiner
+        self._kept: Kept | None = None
+        self._finder: RoleFinder | None = None
         self._loss: Tensor | None = None
         self._factor: Tensor | float = 1.0
         self._reduction: Reduction | None = None
@@ -57,10 +59,18 @@ class MicroBatch:
     def is_watched(self) -> bool:
         return self._loss is not None
 
+    def find_roles(self) -> None:
+        """The session has opened. If it is the first to see every operator, learn the inputs and the targets."""
+        if self._session is not None and not self._examiner.has_followed and self._session.sees_every_operator:
+            self._examiner.has_followed, self._finder = True, RoleFinder(self._batch)
+            self._session.listen(self._finder.follow)
+
     def watch(self, loss: Tensor, factor: Tensor | float, reduction: Reduction | None) -> None:
         """Measure the backward passes through `loss`, which has been multiplied by `factor`."""
         assert self._session is not None
         self._session.watch(loss)
+        if self._finder is not None:
+            self._examiner.context.roles = self._finder.roles(loss)
         self._loss, self._factor, self._reduction = loss.data, factor, reduction
 
     def record(self, losses: Tensor) -> None:
@@ -80,8 +90,8 @@ class MicroBatch:
         return self._result
 
     def shrink(self) -> None:
-        if self._excerpt is None and self._result and self._result.names:
-            self._excerpt, self._batch = self._cut(self._priorities(self._result)), None
+        if self._kept is None and self._result and self._result.names:
+            self._kept, self._batch = self._keep(self._result), Batch(0, ())
 
     def forget(self, names: Collection[str]) -> None:
         if self._session is not None:
@@ -100,24 +110,39 @@ class MicroBatch:
             return None
         if not result:
             return None
-        if self._recorded is not None:
-            result = dataclasses.replace(result, losses=dataclasses.replace(result.losses, recorded=self._recorded))
-        contents, excerpts = self._contents, []
-        if result.names:
-            priorities = self._priorities(result)
-            excerpts = [(self._excerpt or self._cut(priorities), priorities)]
-        ids = contents.ids if result.read_batch else None
-        requested = [] if contents.requested is None else [(contents.requested, None)]
-        shown = (*excerpts, *requested)
-        return Part(result, self._factor, self._loss, ids, contents.inputs, shown, contents.copy, self._reduction)
+        contents, roles = self._contents, self._examiner.context.roles
+        kept = (self._kept or self._keep(result)) if result.names else None
+        if self._recorded is not None or result.losses.has_positions:
+            result = dataclasses.replace(result, losses=result.losses.for_statistics(self._recorded))
+        ids, supervised = contents.ids if result.read_batch else None, roles is not None and bool(roles.targets)
+        return Part(
+            result, self._factor, self._loss, ids, contents.inputs, kept, contents.copy, self._reduction, supervised
+        )
+
+    def _keep(self, result: BatchResult) -> Kept:
+        return self._examiner.candidates.keep(
+            self._batch, result.losses.positions, lambda: self._priorities(result), self._asked
+        )
+
+    def _asked(self) -> list[int]:
+        ids, wanted = self._contents.ids, self._examiner.wanted
+        if not wanted or ids is None or (isinstance(ids, Tensor) and not ids.is_cpu):
+            return []
+        return [
+            position for position, key in enumerate(ids.tolist() if isinstance(ids, Tensor) else ids) if key in wanted
+        ]
 
     def _priorities(self, result: BatchResult) -> Tensor:
-        """Inputs that are not finite come first, then gradients that are not, then the largest."""
+        """By gradient, by loss and by how odd the input is. Inputs that are not finite lead the first."""
         scale = self._factor if result.loss_scale is None else result.loss_scale * self._factor
-        ranks = result.sq_norms.sum(0).mul_((result.size / scale) ** 2).nan_to_num_(1e37, 1e37)
-        level = self._contents.inputs.level
-        return ranks if level is None else ranks.masked_fill_(level.isinf().to(ranks.device), torch.inf)
-
-    def _cut(self, priorities: Tensor) -> Excerpt:
-        size = priorities.shape[0]
-        return Excerpt.of(self._batch, priorities.topk(min(OFFERED, size)).indices, size, self._dim)
+        ranks = [result.sq_norms.sum(0).mul_((result.size / scale) ** 2).nan_to_num_(1e37, 1e37)]
+        losses, inputs, scores = result.losses, self._contents.inputs, self._recorded
+        if scores is None and losses.terms is not None and losses.weights is not None:
+            scores = (losses.terms / losses.weights).nan_to_num_(0)
+        ranks += [] if scores is None else [scores.to(ranks[0])]
+        if inputs.level is not None and inputs.roughness is not None:
+            both = torch.stack([inputs.level, inputs.roughness]).to(ranks[0])
+            ranks[0].masked_fill_(both[0].isinf(), torch.inf)
+            spread, mean = torch.std_mean(both, 1, correction=0, keepdim=True)
+            ranks.append(both.sub_(mean).div_(spread).nan_to_num_(0).abs_().amax(0))
+        return torch.stack(ranks, 1)

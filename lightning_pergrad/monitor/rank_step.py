@@ -15,7 +15,7 @@ from lightning_pergrad.execute.tables import index_of
 from lightning_pergrad.monitor.batches import Ids
 from lightning_pergrad.reasons import Reason
 from lightning_pergrad.stats.inputs import Inputs
-from lightning_pergrad.tracking.candidates import Excerpt
+from lightning_pergrad.tracking.candidates import Kept
 
 
 class NamedValues(NamedTuple):
@@ -40,12 +40,14 @@ class Part:
     loss: Tensor | None
     ids: Ids
     inputs: Inputs
-    #: Examples that may be shown later. Those that were not asked for have the priorities of all.
-    excerpts: tuple[tuple[Excerpt, Tensor | None], ...]
+    #: Examples that may be shown later.
+    kept: Kept | None
     #: With `save_batches`, the batch as it was before the step.
     copy: Any
     #: How the loss pools the examples, where the loop knows that better than the settings.
     reduction: Reduction | None = None
+    #: Whether the loss reads a part of the batch that the model does not.
+    supervised: bool = False
 
     @property
     def unit(self) -> Tensor | float:
@@ -92,7 +94,7 @@ class RankStep:
 
     def without_batches(self) -> "RankStep":
         """What the statistics need."""
-        parts = tuple(dataclasses.replace(part, excerpts=(), copy=None) for part in self.parts)
+        parts = tuple(dataclasses.replace(part, kept=None, copy=None) for part in self.parts)
         return dataclasses.replace(self, parts=parts)
 
     def sent_to_host(self) -> tuple["RankStep", list[torch.Event]]:

@@ -1,7 +1,9 @@
 """What happens at a logging step: the steps come to the host, the run's state takes them in, and rank 0 writes."""
 
+import math
+
 from lightning_pergrad.monitor.console import Console
-from lightning_pergrad.monitor.evidence import examine
+from lightning_pergrad.monitor.evidence import Examiner, Findings
 from lightning_pergrad.monitor.guard import TRACK, WRITE, Guard
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.settings import Settings
@@ -9,8 +11,7 @@ from lightning_pergrad.monitor.steps import StepQueue
 from lightning_pergrad.reporting.files import Folder
 from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.reporting.reporter import Outputs, Reporter
-from lightning_pergrad.tracking.candidates import Candidates
-from lightning_pergrad.tracking.details import KEPT, Evidence, Place
+from lightning_pergrad.tracking.details import KEPT
 from lightning_pergrad.tracking.host_stats import SampleId
 from lightning_pergrad.tracking.outliers import Outlier
 from lightning_pergrad.tracking.state import RunState
@@ -22,10 +23,8 @@ _PATIENCE = 10.0
 class Reports:
     def __init__(self, settings: Settings, state: RunState, outputs: Outputs, ranks: Ranks, guard: Guard) -> None:
         self.settings, self.state, self.outputs, self.ranks, self.guard = settings, state, outputs, ranks, guard
-        self.steps, self.candidates = StepQueue(ranks, guard, settings.reduction), Candidates()
+        self.steps, self.examiner = StepQueue(ranks, guard, settings.reduction), Examiner(settings, guard)
         self.console = Console(outputs, guard, speaks=ranks.rank == 0)
-        #: The samples whose previews are still lacking.
-        self.wanted: frozenset[SampleId] = frozenset()
         self._reporter = Reporter(outputs)
         self._owns_folder = bool(state.trackers)
         self._unranked = 0
@@ -34,7 +33,8 @@ class Reports:
     def restore(self, state: RunState) -> None:
         """Go on from `state`, and forget all that came after it."""
         self.steps.drain()
-        self.state, self.candidates, self._suspects = state, Candidates(), []
+        self.state, self._suspects = state, []
+        self.examiner.forget()
         self._reporter = Reporter(self.outputs)
         self._owns_folder = True
 
@@ -59,18 +59,19 @@ class Reports:
 
     def report(self, final: bool = False, alone: bool = False) -> list[Interval]:
         """Write out the steps since the last report. Collective, unless an exception has left this rank `alone`."""
-        intervals, evidence = self.intervals(_PATIENCE if alone else None), {}
+        intervals, wanted = self.intervals(_PATIENCE if alone else None), []
         self.steps.reported()
         outliers: list[Outlier] = []
+        found: Findings = {}, {}
         try:
             with self.guard(TRACK):
-                self._choose_suspects()
-                evidence = examine(self.candidates, self.state, self.wanted, self.settings, self.guard)
-            message = evidence, self.wanted
-            told = {0: message} if alone else self.ranks.exchange("report", message)
-            self.wanted = next(iter(told.values()))[1]
+                wanted = self._choose_suspects(final) if self.ranks.rank == 0 else []
+            wanted = wanted if alone else next(iter(self.ranks.exchange("suspects", wanted).values()))
+            with self.guard(TRACK):
+                found = self.examiner.examine(self.state, wanted, final)
+            told = {0: found} if alone else self.ranks.exchange("report", found)
             if self.ranks.rank == 0:
-                outliers = self._write(intervals, {k: v for found, _ in told.values() for k, v in found.items()}, final)
+                outliers = self._write(intervals, list(told.values()), final)
         finally:
             for interval in intervals:
                 self.state.trackers[interval.latest.optimizer].incidents.unreported.clear()
@@ -79,24 +80,27 @@ class Reports:
             self.guard.call_user(self.settings.on_outlier, outlier)  # type: ignore[arg-type]
         return intervals
 
-    def _choose_suspects(self) -> None:
-        """Ranking reads the whole table, so it waits until a part of the table has changed."""
-        if self.ranks.rank == 0 and self.outputs.writer is not None and 2 * self._unranked >= len(self.state.samples):
-            self._suspects, self._unranked = self.state.samples.rank(KEPT).watched(), 0
-            self.state.details.watch(self._suspects)
-            self.wanted = self.state.details.wanted()
+    def _choose_suspects(self, final: bool) -> list[SampleId]:
+        """Returns those that want a preview. Ranking reads the whole table, so it waits until a part has changed."""
+        samples, details, steps = self.state.samples, self.state.details, [stats for stats, _ in self.state.backlog]
+        if final or not self._suspects or 2 * self._unranked >= len(samples):
+            self._suspects, self._unranked = samples.rank(KEPT, compare=final).watched(), 0
+        details.watch(self._suspects, steps, samples.scores)
+        return details.wanted(math.inf if final or not steps else steps[-1].step)
 
-    def _write(self, intervals: list[Interval], evidence: dict[Place, Evidence], final: bool) -> list[Outlier]:
+    def _write(self, intervals: list[Interval], found: list[Findings], final: bool) -> list[Outlier]:
         """Returns the outliers of these steps, with their evidence."""
-        state = self.state
+        state, details, names = self.state, self.state.details, self.examiner.context.class_names
         outliers: list[Outlier] = []
         shown: list[Outlier] = []
         with self.guard(TRACK):
-            outliers, shown = state.details.file_outliers(state.backlog, evidence)
-            if self.outputs.writer is not None:
-                state.details.watch(self._suspects or list(state.details.samples)[:KEPT])
-                state.details.follow([stats for stats, _ in state.backlog], evidence)
-                self.wanted = state.details.wanted()
+            outliers, shown = details.file_outliers(state.backlog, {k: v for each, _ in found for k, v in each.items()})
+            for sample, evidence in (item for _, each in found for item in each.items()):
+                details.show(sample, evidence)
+            details.follow([stats for stats, _ in state.backlog])
+            details.class_names = None if names is None else list(names)
+        if final:
+            self.examiner.complete(state)
         if intervals:
             with self.guard(WRITE):
                 self.folder()
@@ -132,5 +136,6 @@ class Reports:
         finally:
             self.state.clear_samples()
             self._suspects = []
+            self.examiner.forget()
         if self.ranks.rank == 0:
             self.guard.warn("the dataset has changed, so its sample table is set aside and a new one begins.")

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -19,7 +18,6 @@ from lightning_pergrad.execute.model import MeasuredModel
 from lightning_pergrad.execute.options import Options, Reduction
 from lightning_pergrad.execute.parameters import contents
 from lightning_pergrad.execute.session import Session
-from lightning_pergrad.factors.devices import on_device
 from lightning_pergrad.monitor import models, reductions, scatter
 from lightning_pergrad.monitor.assembly import Commit, Key, local_coverage
 from lightning_pergrad.monitor.batches import BatchReader
@@ -40,7 +38,6 @@ from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.reporting.reporter import Outputs
 from lightning_pergrad.stats.inputs import summarise
-from lightning_pergrad.tracking.candidates import Excerpt
 from lightning_pergrad.tracking.state import RunState
 
 
@@ -68,6 +65,7 @@ class Run:
         for pattern in settings.unmatched(self._index.all):
             guard.warn(f"the pattern {pattern!r} matches no parameter.")
         self.reports, self._progress = Reports(settings, state, outputs, ranks, guard), Progress()
+        self.reports.examiner.look_in(self.model)
         self._measured, self._history = MeasuredModel(self.model, self._index.tensors), ModelHistory()
         self._reader = BatchReader(settings, guard, self.reports.console.say)
         self._window, self._is_empty = AccumulationWindow(continuous), False
@@ -125,22 +123,17 @@ class Run:
             with torch_compat.measuring():
                 for earlier in self._window.pending[-1:]:
                     earlier.shrink()
-                kept = described.data if described.is_stacked else None
-                micro = MicroBatch(session, kept, described.dim, self._note(described, origin))
+                micro = MicroBatch(session, described, self._note(described, origin), self.reports.examiner)
             self._window.add(micro, tensors)
             self._current = session, micro
             session.open(described, own)
+            micro.find_roles()
 
     def _note(self, described: Batch, origin: Origin | None) -> BatchContents:
-        batch, ids, requested, copy = described.data, self._reader.ids(described, origin), None, None
-        if (wanted := self.reports.wanted) and ids is not None and not (isinstance(ids, Tensor) and not ids.is_cpu):
-            keys = ids.numpy().tolist() if isinstance(ids, Tensor) else ids
-            if positions := [position for position, key in enumerate(keys) if key in wanted]:
-                device = next(iter(self._index.tensors.values())).device
-                requested = Excerpt.of(batch, on_device(np.array(positions), device), described.size, described.dim)
+        batch, ids, copy = described.data, self._reader.ids(described, origin), None
         if self._saves_batches:
             copy = map_batch(lambda value: value.clone() if isinstance(value, Tensor) else value, batch)
-        return BatchContents(ids, summarise(described.flattened(), ids is not None), requested, copy)
+        return BatchContents(ids, summarise(described.flattened(), ids is not None), copy)
 
     @property
     def _saves_batches(self) -> bool:
@@ -258,8 +251,8 @@ class Run:
         for key, own in commit.steps.items():
             start = 0
             for part in own.parts:
-                for excerpt, priorities in part.excerpts:
-                    self.reports.candidates.add(commit.serial(key), start, excerpt, priorities)
+                if part.kept is not None:
+                    self.reports.examiner.candidates.add(commit.serial(key), start, part.kept)
                 start += part.result.size
 
     def _introduce(self, index: int, own: RankStep) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from lightning_pergrad.batch.description import BatchFormat, Examples
 from lightning_pergrad.execute.options import Reduction, check_count, check_reduction
+from lightning_pergrad.monitor.vocabulary import check_vocabulary
 from lightning_pergrad.tracking.outliers import Outlier
 
 # A config's value takes the first type that fits, and any text fits `str`. A function that is named there would have
@@ -32,6 +33,8 @@ class Settings:
     exclude: Patterns
     sample_id: SampleIdSource
     preview: Preview
+    tokenizer: Any
+    class_names: Sequence[str] | None
     on_outlier: OnOutlier
     save_batches: int
     skip: Skip
@@ -69,6 +72,7 @@ class Settings:
         for name in ("preview", "on_outlier"):
             if not ((value := getattr(self, name)) is None or callable(value)):
                 raise TypeError(f"{name} must be a function, not {value!r}.")
+        check_vocabulary(self.tokenizer, self.class_names)
         for name in ("fallback", "strict"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")

@@ -110,7 +110,7 @@ def tabulate(
         layers[ByLayer.MOMENT] += shares[-1].sum(1) / weight if weight else 0
         is_measured = any(name not in uncovered for name in result.names)
         columns.append(_by_example(part, shares[-1].sum(0) if is_measured else np.nan, weight))
-        losses.append(tabulate_losses(result, False, host))
+        losses.append(tabulate_losses(result, part.supervised, host))
 
     totals, no_variance = _totals(step)
     values = host(totals.values) / (step.copies or 1)

@@ -112,6 +112,7 @@ class Tracer(TorchDispatchMode):
         #: The totals over the batch's data, which reasons of `Cause.TOKEN_MEAN` refer to by number.
         self.counts: list[Count] = []
         self.addends = Addends()
+        self.listener: Callable[[list[Tensor], list[Any]], None] | None = None
         self._replayer: Replayer | None = None
         self._unowned_reads: dict[int, list[Call]] = {}
         self._slopes: dict[int, Any] = {}
@@ -269,6 +270,8 @@ class Tracer(TorchDispatchMode):
         results = [result] if isinstance(result, Tensor) else flatten(result)
         outputs = tuple([locate(item) if isinstance(item, Tensor) else None for item in results])
         self._record(Call(func, described, named, outputs), tensors, results)
+        if self.listener is not None:
+            self.listener(tensors, results)
         return result
 
     def _anchor_latent(self, data: Tensor, weight: Tensor) -> None:

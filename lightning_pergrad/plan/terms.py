@@ -51,6 +51,8 @@ _LINEAR = _operations("Neg Expand T Transpose Permute Slice Select Unbind Masked
 )
 #: A weighted sum of what these give is a sum over targets. One of anything else is an inner product, as a cosine is.
 _LOSSES = _operations("Abs Pow Log LogSoftmax LogSigmoid Gather Softplus Relu Clamp ClampMin Maximum").union(FUSED)
+#: Whatever divides one of these is no weight: it makes the error a relative one.
+_ERRORS = _operations("Abs Pow")
 _PENALTIES = _operations("Pow Abs Sqrt LinalgVectorNorm Add Stack Mul").union(_SUMS, _RESHAPES)
 
 
@@ -226,6 +228,7 @@ class _Search:
             elif (
                 edges is None
                 or (operation in _OFFSETS and _has_constant(source))
+                or (operation == "Div" and _operation(edges[0][1]) in _ERRORS)
                 or (operation in _SUMS and not self._leads_to(source, _LOSSES))
                 or (operation in _PICKS and not self._leads_to(source, FUSED))
             ):

@@ -108,8 +108,9 @@ class HostStats:
     sketches: Array | None = None
     #: Why the losses are NaN, if they are.
     no_losses: Reason | None = None
-    #: Whether the targets are tokens, and whether they come from a part of the batch that the model does not read.
-    tokens: bool = False
+    #: If the targets are tokens, the number of classes that they are among.
+    classes: int = 0
+    #: Whether the targets come from a part of the batch that the model does not read.
     supervised: bool = False
     #: Or why there is none. `None` for a step that says nothing either way.
     noise: NoiseSample | Reason | None = None
@@ -118,6 +119,10 @@ class HostStats:
     accumulation: int = 1
     #: Whether each layer got a gradient.
     trained: Array | None = None
+
+    @property
+    def tokens(self) -> bool:
+        return self.classes > 0
 
     def index(self, position: int) -> int:
         """Where the arrays have the example at this place."""

@@ -144,6 +144,7 @@ LOSSES = {
         lambda z, b: (F.mse_loss(z, b["t"], reduction="none").mean(-1) * b["mask"]).sum() / b["mask"].sum(),
         lambda z, b: weighted((z - b["t"]).square().mean(-1), b["mask"]),
     ),
+    "percentage": (lambda z, b: ((z - b["t"]).abs() / b["t"]).mean(), lambda z, b: plain((z - b["t"]).abs() / b["t"])),
     "preference": (lambda z, b: preference(z, b).mean(), lambda z, b: plain(preference(z, b))),
     "focal": (lambda z, b: focal(z, b).mean(), lambda z, b: plain(focal(z, b))),
     "vae": (lambda z, b: vae(z, b).mean(), lambda z, b: (vae(z, b).mean((1, 2)), vae(z, b).mean((1, 2)) / 2.5)),
@@ -314,12 +315,16 @@ def test_a_classifier_gives_each_label_and_its_likeliest_rival(size, binary):
     np.testing.assert_allclose(stats.rival_probs, rivals.values, rtol=1e-4)
 
 
-def test_the_numbers_of_a_contrastive_loss_are_no_labels():
+@pytest.mark.parametrize("share", [0.0, 0.5], ids=["rows", "rows and columns"])
+def test_a_contrastive_loss_has_terms_but_its_numbers_are_no_labels(share):
     def loss(z, b):
-        return F.cross_entropy(z[:, 0] @ z[:, 1].T, torch.arange(len(z)))
+        scores, numbers = z[:, 0] @ z[:, 1].T, torch.arange(len(z))
+        by_row = F.cross_entropy(scores, numbers)
+        return (1 - share) * by_row + share * F.cross_entropy(scores.T, numbers) if share else by_row
 
     for last, z, _ in measure(nn.Linear(4, C), [make_batch(4)] * 7, loss):
-        assert_losses(last, *plain(-(z[:, 0] @ z[:, 1].T).log_softmax(1).diagonal()[:, None]))
+        by_row, by_column = (-(z[:, 0] @ z[:, 1].T).log_softmax(dim).diagonal() for dim in (1, 0))
+        assert_losses(last, *[(1 - share) * by_row + share * by_column] * 2)
         assert np.isnan(on_host(last).labels).all()
 
 

@@ -1,0 +1,153 @@
+"""An example's tokens as text, each with its loss and the size of its gradient."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_pergrad.execute.losses import ABSENT
+
+#: A long text keeps its first tokens, those around its first target, and the stretch with the highest loss.
+_HEAD, _BEFORE, _AFTER, _WORST = 64, 64, 124, 256
+_CUT, _ARROW, _BROKEN = " … ", " → ", "\ufffd"
+
+
+class ByPosition(NamedTuple):
+    """What training showed of one example. A label is negative where there is no target."""
+
+    labels: Sequence[int] | None = None
+    losses: Sequence[float] | None = None
+    norms: Sequence[float] | None = None
+    #: How many classes the labels are among.
+    classes: int = 0
+
+
+@dataclass
+class _Token:
+    #: A token's id, or words of our own.
+    id: int | str
+    is_target: bool = False
+    loss: float | None = None
+    norm: float | None = None
+    #: Its target, where that is neither this token nor the next.
+    note: str = ""
+
+
+class Decoder:
+    """Without a tokenizer, tokens are shown as numbers."""
+
+    def __init__(self, tokenizer: Any = None) -> None:
+        self.tokenizer = tokenizer
+        self._pieces: dict[int, str] = {}
+
+    def text(self, ids: list[int]) -> str:
+        return " ".join(map(str, ids)) if self.tokenizer is None else str(self.tokenizer.decode(ids))
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        """What each token adds to the text. A character that takes several tokens goes to the last of them."""
+        pieces, start = [self._piece(token) for token in ids], 0
+        while start < len(ids):
+            stops = range(start + 2, min(start + 4, len(ids)) + 1) if _BROKEN in pieces[start] else ()
+            stop = next((stop for stop in stops if _BROKEN not in self.text(ids[start:stop])), start + 1)
+            if stop > start + 1:
+                pieces[start:stop] = [*[""] * (stop - start - 1), self.text(ids[start:stop])]
+            start = stop
+        return pieces
+
+    def _piece(self, token: int) -> str:
+        if token not in self._pieces:
+            # Alone, a word loses the space before it, and a suffix keeps its marker.
+            once, twice = self.text([token]), self.text([token, token])
+            self._pieces[token] = twice[len(once) :] if twice.startswith(once) else once
+        return self._pieces[token]
+
+
+def passage(
+    ids: list[int], real: Sequence[bool], seen: ByPosition, decoder: Decoder, name: Callable[[int], str]
+) -> tuple[str, dict[str, Any] | None]:
+    """The text of the `real` tokens and their targets, and if anything is known by position, the stored form of that.
+
+    Args:
+        name: Names a label that is a class, and not a token.
+    """
+    tokens = [_Token(token) for token in ids]
+    if seen.labels is not None:
+        _lay_over(tokens, seen, decoder, name)
+    elif seen.norms is not None and not any(seen.norms[len(ids) :]) and len(seen.norms) >= len(ids):
+        for token, norm in zip(tokens, seen.norms, strict=False):
+            token.norm = norm
+    tokens = [token for at, token in enumerate(tokens) if token.is_target or at >= len(real) or real[at]]
+    tokens, text, pieces = _shortened(tokens), "", list[str]()
+    run: list[int] = []
+    for token in [*tokens, _Token("")]:
+        run += [token.id] if isinstance(token.id, int) else []
+        if words := token.id if isinstance(token.id, str) else token.note or None:
+            text, pieces = text + decoder.text(run) + words, pieces + decoder.pieces(run)
+            pieces += [words] if isinstance(token.id, str) else [pieces.pop() + words]
+            text, run = text + " " * bool(token.note), []
+    text, pieces = (text + decoder.text(run)).strip(), pieces + decoder.pieces(run)
+    losses, norms = ([_rounded(getattr(token, key)) for token in tokens] for key in ("loss", "norm"))
+    known = {
+        key: values if any(x is not None for x in values) else None
+        for key, values in [("loss", losses), ("gradient", norms)]
+    }
+    return text, {"text": pieces, **known} if any(known.values()) else None
+
+
+def _lay_over(tokens: list[_Token], seen: ByPosition, decoder: Decoder, name: Callable[[int], str]) -> None:
+    """Give each target to the token that it is, or else to the token that it is about, or else add it after them."""
+    places = [at for at, label in enumerate(seen.labels or ()) if label != ABSENT]
+    labels = [(seen.labels or ())[at] for at in places]
+    counted, spare = [at for at, label in enumerate(labels) if label >= 0], len(tokens) - len(labels)
+    if not counted:
+        return
+    vocabulary = getattr(decoder.tokenizer, "vocab_size", None)
+    highest = vocabulary if isinstance(vocabulary, int) else max(int(token.id) for token in tokens)
+    are_tokens = not seen.classes or 2 * seen.classes > highest
+
+    def fits(shift: int) -> bool:
+        inside = [at for at in counted if at + shift < len(tokens)]
+        is_checked = bool(inside) or (shift == 1 and not spare)
+        return (
+            is_checked
+            and counted[-1] + shift <= len(tokens)
+            and all(tokens[at + shift].id == labels[at] for at in inside)
+        )
+
+    shifts = dict.fromkeys(shift for shift in (1, 0, spare + 1, spare) if shift >= 0 and are_tokens)
+    shift, is_inline = next(filter(fits, shifts), None), False
+    if shift is not None:
+        tokens += [_Token(labels[counted[-1]])] if counted[-1] + shift == len(tokens) else []
+        targets = [tokens[at + shift] for at in counted]
+    elif is_inline := not spare and (not are_tokens or counted[-1] - counted[0] >= len(counted) or len(counted) == 1):
+        targets = [tokens[at] for at in counted]
+    else:
+        targets = [_Token(labels[at] if are_tokens else f" {name(labels[at])}") for at in counted]
+        tokens += [_Token(_ARROW), *targets]
+    for token, at in zip(targets, counted, strict=True):
+        token.is_target = True
+        token.loss, token.norm = (values and values[places[at]] for values in (seen.losses, seen.norms))  # type: ignore[assignment]
+        if is_inline:
+            token.note = f"[{decoder.text([labels[at]]).strip() if are_tokens else name(labels[at])}]"
+
+
+def _shortened(tokens: list[_Token]) -> list[_Token]:
+    count = len(tokens)
+    if count <= _HEAD + _BEFORE + _AFTER + _WORST:
+        return tokens
+    kept = np.arange(count) < _HEAD
+    first = next((at for at, token in enumerate(tokens) if token.is_target), count - _AFTER)
+    kept[max(0, first - _BEFORE) : first + _AFTER] = True
+    sizes = np.nan_to_num([token.loss or token.norm or 0.0 for token in tokens], nan=1e9, posinf=1e9)
+    width = _HEAD + _BEFORE + _AFTER + _WORST - int(kept.sum())
+    # A tapered window puts the worst tokens in its middle. Of equal stretches, the last is taken.
+    start = count - width - int(np.convolve(sizes, 1 + np.bartlett(width), "valid")[::-1].argmax())
+    kept[start : start + width] = True
+    return [token if kept[at] else _Token(_CUT) for at, token in enumerate(tokens) if kept[at] or kept[at - 1]]
+
+
+def _rounded(value: float | None) -> float | None:
+    """JSON has no infinity, so what is not finite is the largest that there is."""
+    return None if value is None else float(f"{value:.3g}") if math.isfinite(value) else 3e38
