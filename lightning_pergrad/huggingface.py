@@ -83,8 +83,9 @@ class PerGradTrainerCallback(TrainerCallback):
         if len(set(names)) < len(names):
             raise ValueError("Each PerGradTrainerCallback of a Trainer needs a name= of its own.")
         name = self._settings.name_among_others if len(ours) > 1 else self._settings.name
+        options: dict[str, Any] = {**self._options, "name": name}
         with guard("follow the Trainer"):
-            self._training = Training(trainer, self, **self._options | {"name": name})
+            self._training = Training(trainer, self, **options)
             self._training.start(kwargs["train_dataloader"], checkpoint)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

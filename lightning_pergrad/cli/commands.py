@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import pkgutil
 import shlex
 import sys
@@ -29,7 +28,8 @@ from lightning_pergrad.reporting import formats
 
 _DEMO = [
     *("--model", "lightning_pergrad.demo.Classifier", "--data", "lightning_pergrad.demo.Digits"),
-    *("--data.wrong_labels", "40", "--data.unscaled", "1", "--seed_everything", "0"),
+    *("--data.wrong_labels", "40", "--data.unscaled", "1", "--data.noisy", "12", "--data.duplicates", "10"),
+    *("--data.stamped", "15", "--data.unlabelled", "3", "--seed_everything", "0"),
     *("--trainer.max_epochs", "30", "--trainer.log_every_n_steps", "10", "--trainer.devices", "1"),
 ]
 
@@ -101,7 +101,8 @@ class _CLI(LightningCLI):
             return
         demo = sys.modules.get("lightning_pergrad.demo")  # Importing it would import scikit-learn.
         if demo is not None and isinstance(self.datamodule, demo.Digits) and self.datamodule.planted:
-            _show_suspects(Path(board.log_dir) / formats.FOLDER / formats.SAMPLES, self.datamodule.planted)
+            path = formats.locate(board.log_dir, formats.FOLDER, formats.SAMPLES)
+            _show_suspects(path, self.datamodule.planted, self.datamodule.faults)
         print(f"\nTo see the results:\n  tensorboard --logdir {shlex.quote(board.root_dir)}")
 
 
@@ -114,17 +115,27 @@ def _with_id_function(settings: Settings) -> Settings:
     return settings
 
 
-def _show_suspects(path: Path, planted: set[int]) -> None:
-    if not path.exists():
+def _show_suspects(path: formats.Location, planted: set[int], faults: dict[str, set[int]]) -> None:
+    """How the sample table compares with what the demo has planted."""
+    try:
+        table = list(formats.read_samples(path))
+    except FileNotFoundError:
         return
-    top = list(itertools.islice(formats.read_samples(path), len(planted)))
-    marks = [int(row["sample"]) in planted for row in top]
+    faulty, top = set().union(*faults.values()), table[: len(faults["label"] | faults["input"])]
     rows = [
-        {name: row[name] for name in ("sample", "score", "cause")} | {"planted": "yes" if mark else "no"}
-        for row, mark in zip(top[:10], marks, strict=False)
+        {name: row[name] for name in ("sample", "score", "cause")}
+        | {"planted": "yes" if int(row["sample"]) in faulty else "no"}
+        for row in top[:10]
     ]
     print(f"\nThe most suspect samples, from {path}:\n{samples.table(rows)}")
-    print(f"{len(planted)} wrong labels were planted. {sum(marks)} of them are among the {len(top)} top suspects.")
+    found = sum(int(row["sample"]) in planted for row in top)
+    print(f"{len(planted)} wrong labels were planted. {found} of them are among the {len(top)} top suspects.\n")
+    rows = []
+    for cause, own in faults.items():
+        named = {int(row["sample"]) for row in table if row["cause"] == cause}
+        counts = {"planted": len(own), "found": len(own & named), "others named": len(named - own)}
+        rows.append({"cause": cause} | {name: str(count) for name, count in counts.items()})
+    print(samples.table(rows))
 
 
 def run(command: str, arguments: list[str]) -> None:

@@ -6,7 +6,7 @@ import sys
 _HELP = """\
 usage: pergrad <command> [options]
 
-  demo      train on scikit-learn's digits with some wrong labels, and find them
+  demo      train on scikit-learn's digits with some planted faults, and find them
   fit       train with per-example gradients measured: --config FILE, --model CLASS, --data CLASS
   verify    hold a model's per-example gradients against a backward pass for each example
   cost      time a model's training steps with and without the measuring, on the config's device

@@ -17,6 +17,7 @@ from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.integration.accelerated import BatchOrigins
 from lightning_pergrad.integration.identity import base_indices
 from lightning_pergrad.integration.reporters import TrainerReporters
+from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.monitor import reductions
 from lightning_pergrad.monitor.guard import MEASURE, WRITE
 from lightning_pergrad.monitor.loop import Monitor
@@ -70,37 +71,32 @@ class Training(Monitor):
             if (folder := self._run.reports.outputs.folder) is not None:
                 folder.base_indices = base_indices(trainer.train_dataset)
         self._shadow(trainer, "get_resumed_dataloader", self._resume_loader)
-        self._shadow(trainer, "get_batch_samples", self._fetch)
-        self._shadow(trainer, "training_step", self._train_on)
+        self._shadow(trainer, "get_batch_samples", functools.partial(self._unless_ended, self._fetch))
+        self._shadow(trainer, "training_step", functools.partial(self._unless_ended, self._train_on))
         self._shadow(trainer, "compute_loss", self._compute)
         self._shadow(trainer.accelerator, "backward", self._backward)
         # The reporters end their runs in their own `on_train_end`, which comes before ours.
         self._shadow(trainer.callback_handler, "on_train_end", self._end)
 
     def _shadow(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        if (method := getattr(owner, name, None)) is None:
-            return
-        was_own = name in vars(owner)
+        if hasattr(owner, name):
+            self._shadows.callback(Shadow(owner, name, function, self._report_error).remove)
 
-        @functools.wraps(method)
-        def shadow(*args: Any, **kwargs: Any) -> Any:
-            if self._callback not in self._trainer.callback_handler.callbacks:
+    def _unless_ended(self, function: Callable[..., Any], method: Callable[..., Any], *args: Any) -> Any:
+        """The Trainer tells its callbacks neither of an exception nor of their removal."""
+        if self._callback not in self._trainer.callback_handler.callbacks:
+            self.stop(alone=True)
+            return method(*args)
+        try:
+            return function(method, *args)
+        except BaseException:
+            with contextlib.suppress(Exception):  # It must not take the place of the one that is on its way up.
                 self.stop(alone=True)
-            if self._closed:
-                return method(*args, **kwargs)
-            try:
-                return function(method, *args, **kwargs)
-            except BaseException:
-                with contextlib.suppress(Exception):  # It must not take the place of the one that is on its way up.
-                    self.stop(alone=True)
-                raise
+            raise
 
-        def restore() -> None:
-            if vars(owner).get(name) is shadow:  # Otherwise another has shadowed it since, and calls it.
-                setattr(owner, name, method) if was_own else delattr(owner, name)
-
-        setattr(owner, name, shadow)
-        self._shadows.callback(restore)
+    def _report_error(self, error: Exception) -> None:
+        with self._run.guard(MEASURE):
+            raise error
 
     def _due(self, every: int) -> bool:
         return every > 0 and self._step % every == 0
@@ -108,43 +104,43 @@ class Training(Monitor):
     def begin_epoch(self) -> None:
         self._origins.begin_epoch()
 
-    def _resume_loader(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        loader = method(*args, **kwargs)
+    def _resume_loader(self, method: Callable[..., Any], *args: Any) -> Any:
+        loader = method(*args)
         with self._run.guard(_IDENTIFY):
             self._origins.follow(loader)
         return loader
 
-    def _fetch(self, method: Callable[..., Any], epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    def _fetch(self, method: Callable[..., Any], epoch_iterator: Any, *args: Any) -> Any:
         def note(batch: Any) -> Any:
             with self._run.guard(_IDENTIFY):
                 self._origins.note(batch)
             return batch
 
         self._origins.begin_step()
-        return method(map(note, epoch_iterator), *args, **kwargs)
+        return method(map(note, epoch_iterator), *args)
 
-    def _train_on(self, method: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _train_on(self, method: Callable[..., Any], model: Any, inputs: Any, *args: Any) -> Any:
         self._step, origin = self._trainer.state.global_step + 1, None
         with self._run.guard(_IDENTIFY):
             origin = self._origins.take(inputs)
         with self._capture(inputs, origin):
-            result = method(model, inputs, *args, **kwargs)
+            result = method(model, inputs, *args)
         self._computed = None
         if self._trainer.accelerator.sync_gradients:
             self.step()
         return result
 
-    def _compute(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
+    def _compute(self, method: Callable[..., Any], *args: Any) -> Any:
+        result = method(*args)
         self._computed = result if self._run.is_measuring else None
         return result
 
-    def _backward(self, method: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, method: Callable[..., Any], loss: Tensor, *args: Any) -> Any:
         if self._run.is_measuring:
             with self._run.guard(MEASURE):
                 watched, reduction = self._as_written(loss)
                 self._run.watch(watched, 1.0, reduction if self._infers else None)
-        return method(loss, *args, **kwargs)
+        return method(loss, *args)
 
     def _as_written(self, loss: Tensor) -> tuple[Tensor, Reduction]:
         """The Trainer divides a micro-batch's mean by their number. A loss that it leaves has been divided already."""
@@ -170,9 +166,9 @@ class Training(Monitor):
             with self._run.guard(WRITE), formats.atomically(folder / self._file, "wb") as file:
                 torch.save(self.state_dict(), file)
 
-    def _end(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _end(self, method: Callable[..., Any], *args: Any) -> Any:
         self.stop(alone=False)
-        return method(*args, **kwargs)
+        return method(*args)
 
     def stop(self, alone: bool) -> None:
         """Write what is left, and give the Trainer back its methods. Collective, unless this rank stops `alone`."""

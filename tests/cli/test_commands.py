@@ -54,10 +54,12 @@ def test_the_demo_finds_its_planted_labels_and_samples_prints_them(pergrad):
     status, said = pergrad("demo", "--trainer.max_epochs=12", "--pergrad.strict=true")
     assert status == 0
     assert int(re.search(r"40 wrong labels were planted\. (\d+) of them", said)[1]) >= 32
+    assert re.search(r"empty +3 +3 +0\n", said)
     assert said.splitlines()[-1] == f"  tensorboard --logdir {Path.cwd() / 'lightning_logs'}"
     top = re.search(r"planted\n\s*(\d+)", said)[1]
     status, said = pergrad("samples", "lightning_logs", "--top", 3)
-    assert (status, len(said.splitlines()), said.splitlines()[2].split()[0]) == (0, 5, top)
+    rows = said.partition("\n\n")[0].splitlines()[2:]
+    assert (status, len(rows), rows[0].split()[0]) == (0, 3, top)
 
 
 def test_a_config_means_the_same_with_a_bom_crlf_an_exponent_and_an_empty_section(pergrad):

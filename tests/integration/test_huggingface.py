@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import csv
 import inspect
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 
 from lightning_pergrad import PerGradCallback
 from lightning_pergrad.dashboard import runs
+from lightning_pergrad.integration.training import Training
 from lightning_pergrad.reporting import formats
 from tests import oracle
 from tests.training import hooks_on, scalars
@@ -257,6 +259,41 @@ def test_the_users_exception_passes_and_what_was_measured_is_written():
     with pytest.raises(ArithmeticError, match="theirs"):
         trainer.train()
     assert (len(table()), hooks_on(trainer.model), "compute_loss" in vars(trainer)) == (6, [], False)
+
+
+def test_measuring_goes_on_after_an_error_that_the_trainer_itself_catches():
+    class Forgiving(Recording):
+        def compute_loss(self, *args, **kwargs):
+            if self.state.global_step == 1:
+                raise MemoryError
+            return super().compute_loss(*args, **kwargs)
+
+        def training_step(self, *args):
+            with contextlib.suppress(MemoryError):
+                return super().training_step(*args)
+            return torch.zeros(())
+
+    trainer, seen, _ = train(kind=Forgiving)
+    assert_means_over_tokens(trainer, {step: seen[step] for step in (3, 4)})
+
+
+def test_an_error_of_ours_gives_a_warning_and_one_of_the_users_functions_passes(monkeypatch):
+    def fail(*_):
+        raise ArithmeticError("theirs")
+
+    with pytest.raises(ArithmeticError, match="theirs"):
+        make([PerGradTrainerCallback(sample_id=fail)]).train()
+    monkeypatch.setattr(Training, "_compute", fail)
+    with pytest.warns(UserWarning, match="could not measure a step"):
+        assert make([PerGradTrainerCallback()]).train().training_loss == make([]).train().training_loss
+
+
+def test_previews_stay_out_of_what_is_pushed_to_the_hub():
+    trainer = make([PerGradTrainerCallback(strict=True)])
+    trainer.args.push_to_hub, trainer.push_in_progress = True, None
+    trainer.train()
+    assert (os.listdir("out"), len(table("out/_logs/pergrad"))) == (["_logs"], 11)
+    assert 'ignore_patterns=["_*"' in inspect.getsource(transformers.Trainer.push_to_hub)
 
 
 def test_it_takes_the_settings_of_the_lightning_callback_and_checks_them_at_once():
