@@ -58,7 +58,7 @@ class Symbols:
     def fakes(self) -> list[Any]:
         """New ones each time, as a graph may write to them."""
         with self._mode, torch.inference_mode(False):
-            fakes = [_fake(*spec) if isinstance(spec, tuple) else spec for spec in self._specs]
+            fakes: list[Any] = [_fake(*spec) if isinstance(spec, tuple) else spec for spec in self._specs]
         for position, number in self._numbers.items():
             fakes[position].item_memo = number
         return fakes

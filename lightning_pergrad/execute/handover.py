@@ -80,7 +80,7 @@ class Handover:
             # A CUDA graph writes its next results over these.
             accumulator.add_group([names], [table[: len(names)].flatten().clone()], outline.dtype)
             held = [name for name, factor in spare.items() if factor is not None]
-            accumulator.spare(held, self._tensors, lambda name: self.unpack(spare[name]))  # type: ignore[arg-type]
+            accumulator.spare(held, self._tensors, lambda name: self.unpack(spare[name]))
             for diagonal, position in enumerate(outline.by_gram if checks else (), len(names)):
                 if name := names[row := rows[self._call.edges[position]]]:
                     accumulator.checker.doubt([name], Reason(Cause.NOT_EXPORTED), _cancels(table[row], table[diagonal]))

@@ -43,8 +43,8 @@ class PerGradCallback(_EitherCallback):
     ```
 
     Args:
-        every_n_steps: Measure one optimizer step in this many. By default every step, or for a compiled model
-            every logging step.
+        every_n_steps: Measure one optimizer step in this many. By default every step, or every logging step for a
+            compiled model that cannot be measured inside its graphs.
         reduction: Whether the loss is a "mean" or a "sum" over the batch's examples, or a "step_mean": a sum
             that was divided by a count over all the micro-batches of the step.
         batch_dim: The dimension along which the batch's tensors have their examples.
