@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import types
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,10 @@ def function(value):
     return value
 
 
+TOKENIZER = types.SimpleNamespace(decode=str)
+IMPORTED = {HERE: function, f"{__name__}.TOKENIZER": TOKENIZER}
+
+
 class Shown:
     def __call__(self, example):
         return "text"
@@ -28,7 +33,7 @@ class Shown:
 #: As a config has each value. Booleans, and the other functions, are found from the signature.
 VALUES = [
     {"every_n_steps": 3, "reduction": "step_mean", "batch_dim": 1, "save_batches": 2, "name": "encoder"},
-    {},
+    {"tokenizer": f"{__name__}.TOKENIZER", "class_names": ["cat", "dog"], "skip": "nonfinite"},
     {"batch_size": 4, "include": "net.*", "exclude": ["net.0", "*.bias"], "sample_id": 2},
     {"include": ["net.0"], "exclude": "*.bias", "sample_id": "meta.id"},
 ]
@@ -47,6 +52,10 @@ def test_the_callback_and_the_monitor_have_the_same_settings_with_the_same_defau
     assert [name for name in NAMES if f"{name}: " not in PerGradCallback.__doc__] == []
 
 
+def test_every_argument_has_a_value_to_try():
+    assert set().union(*VALUES) == NAMES
+
+
 def parsed(*arguments):
     common = ["--model", "lightning_pergrad.demo.Classifier", "--trainer.logger=false"]
     cli = _CLI([*common, *arguments], run=False, save_config_callback=None)
@@ -56,7 +65,7 @@ def parsed(*arguments):
 @pytest.mark.filterwarnings("ignore:LightningCLI's args")
 @pytest.mark.parametrize("values", VALUES, ids=range(len(VALUES)))
 def test_a_config_and_the_command_line_give_what_python_does(values):
-    want = PerGradCallback(**{name: function if value == HERE else value for name, value in values.items()})._settings
+    want = PerGradCallback(**{name: IMPORTED.get(str(value), value) for name, value in values.items()})._settings
     cli, got = parsed(*(f"--pergrad.{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in values.items()))
     Path("saved.yaml").write_text(cli.parser.dump(cli.config, skip_none=False))
     assert got == parsed("--config", "saved.yaml")[1] == [want]
@@ -65,9 +74,9 @@ def test_a_config_and_the_command_line_give_what_python_does(values):
 
 @pytest.mark.filterwarnings("ignore:LightningCLI's args")
 def test_a_config_lists_several_callbacks_and_takes_a_class_for_a_function():
-    options = {"name": "a", "sample_id": 2}, {"name": "b", "preview": {"class_path": f"{__name__}.Shown"}}
+    options = {"name": "a", "sample_id": HERE}, {"name": "b", "preview": {"class_path": f"{__name__}.Shown"}}
     callbacks = [{"class_path": "lightning_pergrad.PerGradCallback", "init_args": each} for each in options]
     Path("two.yaml").write_text(yaml.dump({"trainer": {"callbacks": callbacks}}))
     with pytest.warns(UserWarning, match="the pergrad section is not used"):
         first, second = parsed("--config", "two.yaml", "--pergrad.every_n_steps=2")[1]
-    assert (first.name, first.sample_id, second.name, type(second.preview)) == ("a", 2, "b", Shown)
+    assert (first.name, first.sample_id, second.name, type(second.preview)) == ("a", function, "b", Shown)

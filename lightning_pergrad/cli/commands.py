@@ -1,7 +1,6 @@
 """The subcommands that are a LightningCLI."""
 
 import contextlib
-import dataclasses
 import pkgutil
 import shlex
 import sys
@@ -23,7 +22,6 @@ from lightning_pergrad.cli.configs import ConfigError, Sources
 from lightning_pergrad.cli.cost import measure_cost
 from lightning_pergrad.cli.verification import verify_module
 from lightning_pergrad.integration.callback import PerGradCallback
-from lightning_pergrad.monitor.settings import Settings
 from lightning_pergrad.reporting import formats
 
 _DEMO = [
@@ -73,6 +71,7 @@ class _CLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(PerGradCallback, "pergrad")
+        parser.add_instantiator(_with_imports, PerGradCallback)
 
     def instantiate_classes(self) -> None:
         config = self.config[self.subcommand] if self.subcommand else self.config
@@ -90,9 +89,6 @@ class _CLI(LightningCLI):
             trainer.callbacks.insert(0, own)
         elif own._settings != PerGradCallback()._settings:
             warnings.warn("pergrad: the pergrad section is not used, as trainer.callbacks has its own.", stacklevel=1)
-        for callback in trainer.callbacks:
-            if isinstance(callback, PerGradCallback):
-                callback._settings = _with_id_function(callback._settings)
         return trainer  # type: ignore[no-any-return]
 
     def after_fit(self) -> None:
@@ -106,13 +102,21 @@ class _CLI(LightningCLI):
         print(f"\nTo see the results:\n  tensorboard --logdir {shlex.quote(board.root_dir)}")
 
 
-def _with_id_function(settings: Settings) -> Settings:
-    """Text for `sample_id` is a key of the batch, unless it is the import path of a function."""
-    if isinstance(path := settings.sample_id, str) and "." in path:
-        with contextlib.suppress(AttributeError, ModuleNotFoundError, ValueError):
-            if callable(function := pkgutil.resolve_name(path)):
-                return dataclasses.replace(settings, sample_id=function)
-    return settings
+def _with_imports(kind: type[PerGradCallback], **arguments: Any) -> PerGradCallback:
+    """The parser leaves text as it is where text is allowed. For these arguments, it may be an import path."""
+    if isinstance(path := arguments.get("sample_id"), str) and "." in path and callable(function := _imported(path)):
+        arguments["sample_id"] = function
+    if isinstance(path := arguments.get("tokenizer"), str):
+        if (tokenizer := _imported(path)) is None:
+            raise ValueError(f"tokenizer must be the import path of one, such as mine.tokenizer, not {path!r}.")
+        arguments["tokenizer"] = tokenizer
+    return kind(**arguments)
+
+
+def _imported(path: str) -> Any:
+    with contextlib.suppress(AttributeError, ModuleNotFoundError, ValueError):
+        return pkgutil.resolve_name(path)
+    return None
 
 
 def _show_suspects(path: formats.Location, planted: set[int], faults: dict[str, set[int]]) -> None:

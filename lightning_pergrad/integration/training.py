@@ -66,6 +66,7 @@ class Training(Monitor):
         if checkpoint is not None and (path := Path(checkpoint, self._file)).exists():
             with guard("continue the checkpoint's statistics"):
                 self.load_state_dict(torch.load(path, weights_only=True))
+        self._run.reports.examiner.look_in(trainer, loader)
         with guard(_IDENTIFY):
             self._origins.follow(loader)
             if (folder := self._run.reports.outputs.folder) is not None:
@@ -167,6 +168,8 @@ class Training(Monitor):
                 torch.save(self.state_dict(), file)
 
     def _end(self, method: Callable[..., Any], *args: Any) -> Any:
+        if (tapped := self._origins.tapped) is not None:
+            self._run.reports.examiner.fetch = functools.partial(tapped.example, format=self._run.settings.format)
         self.stop(alone=False)
         return method(*args)
 

@@ -228,6 +228,23 @@ def test_wandb_and_mlflow_get_the_scalars_and_the_suspects(wandb, mlflow):
         assert [row["sample"] for row in csv.DictReader(file)] == ids
 
 
+class Words:
+    vocab_size = 32
+
+    def decode(self, ids, **_):
+        return "".join(f" w{int(token)}" for token in ids)
+
+
+def test_the_table_is_a_frame_with_every_samples_text_from_the_trainers_tokenizer():
+    trainer = make([callback := PerGradTrainerCallback(strict=True)], logging_steps=100)
+    trainer.processing_class = Words()
+    trainer.train()
+    shown = dict(callback.samples()[["sample", "preview"]].values)
+    assert {key: text.split() for key, text in shown.items()} == {
+        index: [f"w{token}" for token in item["input_ids"]] for index, item in enumerate(texts())
+    }
+
+
 def test_a_step_that_is_not_finite_is_skipped():
     class Spoiled(Recording):
         def compute_loss(self, *args, **kwargs):
