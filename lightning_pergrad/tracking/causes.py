@@ -166,7 +166,7 @@ class Judge:
         found = {
             "empty": samples.is_empty,
             "input": (oddness > _ODD) | ((oddness > _SUSPECT) & (evidence > 0)) | is_noisy,
-            "label": np.where(is_voted, self._is_mislabelled(samples), is_far & self._supervised),
+            "label": np.where(is_voted, self._is_mislabelled(samples, is_far), is_far & self._supervised),
             "duplicate": has_copy,
             "hard": is_high & (is_outvoted | ~is_voted) | (samples.flags > 0) & (evidence > 0),
             "rare": samples.rarity > self._rare[groups],
@@ -174,13 +174,14 @@ class Judge:
         codes = np.select(list(found.values()), list(map(CAUSES.index, found))).astype(np.int8)
         return Verdicts(np.where(lifts, np.hypot(errors.clip(0), lifts), errors), codes, oddness)
 
-    def _is_mislabelled(self, samples: Means) -> Array:
+    def _is_mislabelled(self, samples: Means, is_far: Array) -> Array:
         """Each probability is held against those of its class's own members, as a small class's are all low."""
         own, rival = samples.label_probs, samples.rival_probs
         own_class, rival_class = self._all_classes.of(samples.labels), self._all_classes.of(samples.rivals)
         as_own, as_rival = own / self._sureness[own_class], rival / self._sureness[rival_class]
         passes_for_rival = (rival >= self._least_sureness[rival_class]) & (as_own < 0.6)
-        return np.asarray((rival > 4.5 * own) & (as_rival > 0.5) & (passes_for_rival | (as_rival > 10 * as_own)))
+        is_clear = (rival > 4.5 * own) & (passes_for_rival | (as_rival > 7 * as_own))
+        return np.asarray((as_rival > 0.5) & (is_clear | (is_far & (rival > 2 * own))))
 
     def _oddness(self, samples: Means) -> tuple[Array, Array]:
         """How odd each input is, and whether it is so for being far rougher than the rest."""
