@@ -147,30 +147,46 @@ def _with_masks_undone(columns: list[Column]) -> Iterator[Column]:
     yield from columns
     integers = [column for column in columns if _are_arrays(column) and column[0].dtype.kind == "i" and column[0].ndim]
     for tokens, labels in itertools.permutations(integers, 2):
-        if all(a.shape == b.shape for a, b in zip(tokens, labels, strict=True)):
+        if all(a.shape == b.shape for a, b in zip(tokens, labels, strict=True)) and any(IGNORED in b for b in labels):
             yield [np.where(b == IGNORED, a, b) for a, b in zip(tokens, labels, strict=True)]
 
 
 def _in_order(items: Sequence[Any], examples: Sequence[Any]) -> bool:
-    """The bulk of each item must be in its example, and what is found must tell any two different items apart."""
+    """The bulk of the examples must be the bulk of the items, and what is found must tell different items apart.
+
+    Labels, ids or raw text that are in order prove nothing about the tokens beside them.
+    """
     fields, outputs = _columns(items), _columns(examples)
-    weights = [sum(value.size for value in field) if _are_arrays(field) else 0 for field in fields]
-    # Labels prove nothing about the text beside them.
-    heaviest = max(weights, default=0)
-    needed = range(len(fields)) if heaviest <= len(items) else ()
-    alike, has_bulk = [list(range(len(items)))], bool(needed)
-    for number, field in enumerate(_with_masks_undone(fields)):
-        found = (keys for rows in _with_masks_undone(outputs) if (keys := _found(rows, field)) is not None)
-        if (keys := next(found, None)) is None:
-            if number in needed and (weights[number] == 0 or all(weights)):
-                return False
+    heaviest, largest = (max(map(_weight, columns), default=0) for columns in (fields, outputs))
+    bulk = [field for field in fields if _weight(field) == heaviest]
+    rest = [field for field in fields if _weight(field) < heaviest]
+    alike, missing, has_bulk = [list(range(len(items)))], [], False
+    for field in _with_masks_undone(bulk):
+        if (keys := _search([rows for rows in outputs if _weight(rows) == largest], field)) is None:
+            missing.append(field)
             continue
-        has_bulk |= _are_arrays(field) and sum(value.size for value in field) == heaviest
-        alike = [part for group in alike for part in _equal(keys, group)]
-        if has_bulk and not alike and not needed:
+        has_bulk, alike = True, [part for group in alike for part in _equal(keys, group)]
+        if not alike and heaviest > len(items):
             return True
+    # Where items have no more than a number or a text in any field, none of those is their bulk.
+    if not has_bulk or (missing and heaviest <= len(items)):
+        return False
+    if any(_equal(field, group) != [group] for field in missing for group in alike):
+        return False
+    for field in rest if alike else ():
+        if (keys := _search(outputs, field)) is not None:
+            alike = [part for group in alike for part in _equal(keys, group)]
     # Items that are the same in everything have the same gradient, whichever place each is in.
-    return has_bulk and all(len({content_id(items[k]) for k in group}) == 1 for group in alike)
+    return all(len({content_id(items[k]) for k in group}) == 1 for group in alike)
+
+
+def _weight(column: Column) -> int:
+    """The number of values. A text or an object counts as one."""
+    return sum([value.size for value in column]) if _are_arrays(column) else len(column)
+
+
+def _search(outputs: list[Column], field: Column) -> Column | None:
+    return next((keys for rows in _with_masks_undone(outputs) if (keys := _found(rows, field)) is not None), None)
 
 
 def _are_arrays(column: Column) -> bool:

@@ -19,6 +19,9 @@ from lightning_pergrad.execute.sandbox import streams_rewound
 #: The search goes through this many objects, nearest first. A longer container is only watched for growth.
 _OBJECTS, _LONG = 400, 256
 _IMMUTABLE = (str, bytes, int, float, type(None), types.BuiltinFunctionType)
+_GENERATORS = (random.Random, torch.Generator, np.random.RandomState, np.random.Generator)
+#: Among the names, it says that a library's method has been entered. The methods which that one calls are not.
+_IN_LIBRARY = ""
 Undo = Callable[[], Any]
 #: An object, and the names that the code which reaches it uses.
 Reached = tuple[Any, frozenset[str]]
@@ -103,6 +106,8 @@ def _reached(value: Any, names: frozenset[str]) -> Iterable[Reached]:
     elif isinstance(value, types.MethodType):
         code = getattr(value.__func__, "__code__", None)
         names, found = names if code is None else _names(code), [value.__func__, value.__self__]
+        if _is_installed(value.__func__):
+            names, found = names | {_IN_LIBRARY}, found[1:]
     elif isinstance(value, functools.partial):
         code = getattr(value.func, "__code__", None)
         names, found = names if code is None else _names(code), [value.func, *value.args, *value.keywords.values()]
@@ -116,10 +121,15 @@ def _reached(value: Any, names: frozenset[str]) -> Iterable[Reached]:
         found = [each for name in sorted(names) if not callable(each := vars(value).get(name))]
     elif isinstance(state := getattr(value, "__dict__", None), dict):
         names |= {"__call__", "forward", "_modules", "_buffers"}
-        found = [state[name] for name in sorted(names) if name in state]
-        methods = (getattr(type(value), name, None) for name in sorted(names))
-        found += [types.MethodType(each, value) for each in methods if isinstance(each, types.FunctionType)]
+        found = [each for name, each in state.items() if name in names or isinstance(each, _GENERATORS)]
+        for method in (getattr(type(value), name, None) for name in sorted(names)):
+            if isinstance(method, types.FunctionType) and not (_IN_LIBRARY in names and _is_installed(method)):
+                found.append(types.MethodType(method, value))
     return [(each, names) for each in found]
+
+
+def _is_installed(function: Any) -> bool:
+    return "-packages" in getattr(getattr(function, "__code__", None), "co_filename", "")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -149,7 +149,15 @@ def with_iterator():
     return lambda items: (*encode(items), torch.full((len(items),), next(steps)))
 
 
-@pytest.mark.parametrize("build", [lambda: counting, with_closure, Curriculum, with_iterator])
+def with_library():
+    words = tokenizer("right")
+    mask = transformers.DataCollatorForLanguageModeling(words, mlm_probability=0.5, seed=3)
+    return lambda items: tuple(
+        mask([words(" ".join("abcdefghijklmnop"[ord(c) % 16] for c in w)) for w, _ in items]).values()
+    )
+
+
+@pytest.mark.parametrize("build", [lambda: counting, with_library, with_closure, Curriculum, with_iterator])
 def test_collating_items_alone_leaves_no_trace_in_later_batches(build):
     def run(wrap):
         global CALLS
@@ -183,3 +191,22 @@ def test_a_worker_that_is_spawned_needs_no_lambda_of_ours():
     first, second = sent([("ab", 0), ("c", 1)]).origins
     assert "cannot be pickled" in first.why
     assert len(set(second.ids)) == 2
+
+
+@pytest.mark.parametrize("words", [["fig", "banana", "pear"], ["pear", "kiwi", "lime"]])
+def test_text_and_ids_that_stay_in_order_do_not_vouch_for_tokens_that_were_sorted(words):
+    def collate(items, order=list):
+        tokens, _ = encode(order(items))
+        return tokens, (tokens > 0).long(), *default_collate(items)
+
+    items = [(word, index) for index, word in enumerate(words)]
+    assert origin(collate, items).ids == [0, 1, 2]
+    assert origin(lambda items: collate(items, sorted), items).ids is None
+
+
+def test_a_collator_that_adds_a_larger_tensor_keeps_its_ids():
+    def collate(items):
+        rows = pad_sequence(items, True)
+        return rows, (rows[:, :, None] > 0) & (rows[:, None] > 0)
+
+    assert origin(collate, [torch.arange(1, n) for n in (4, 2, 6)]).ids == [0, 1, 2]
