@@ -69,6 +69,8 @@ class Binding:
                 made.put(output, labels, size) if source is None else labels.share(source, output)
         for parts in results[len(outputs) :][: effect.counts]:
             tracer.add_count(Count(parts, in_order(len(parts))))
+        if tracer.listener is not None:
+            effect.flow.tell(tracer.listener, args, outputs)
         follower.made([each for each in (*outputs, *written) if isinstance(each, Tensor)])
         if variant.parcel is None:
             return

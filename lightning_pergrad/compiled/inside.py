@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_pergrad.compiled.collector import Collector
+from lightning_pergrad.compiled.flow import Flow, FlowFinder
 from lightning_pergrad.compiled.parcel import Parcel
 from lightning_pergrad.compiled.request import Along, Mark, Pattern, Request, holds_at_any_size, pattern_of
-from lightning_pergrad.execute.accumulator import NormAccumulator
 from lightning_pergrad.execute.backward import BackwardPass, PassContext
 from lightning_pergrad.execute.handover import GraphResults
 from lightning_pergrad.execute.losses import count_parts
 from lightning_pergrad.execute.saved import peeking
 from lightning_pergrad.execute.uses import FactorMaker
-from lightning_pergrad.factors import Computed, Dense, Factor, Scattered, Summed
 from lightning_pergrad.ownership.owners import Owners
 from lightning_pergrad.ownership.tracer import Tracer, base_id
 from lightning_pergrad.plan.cache import Analysis
@@ -28,11 +28,6 @@ from lightning_pergrad.plan.roles import Role, Roles, assign_roles
 from lightning_pergrad.plan.terms import TermPlan, plan_terms
 from lightning_pergrad.reasons import Cause, Reason, Unmeasurable
 from lightning_pergrad.torch_compat import hint
-
-#: A graph whose factors are this small exports them all, for checks and for uses that nobody has announced.
-_SPARE_BYTES = 1 << 20
-#: A larger one exports this many of its smallest, which show whether the ranks' gradients are averaged.
-_PROBES = 4
 
 
 class Effect(NamedTuple):
@@ -45,6 +40,7 @@ class Effect(NamedTuple):
     reads: tuple[tuple[int, Pattern], ...]
     #: The outputs that are losses whose terms are read, each with the inputs that are losses added to it.
     terms: tuple[tuple[int, tuple[int, ...]], ...]
+    flow: Flow
     #: The number of counts that it takes.
     counts: int
     #: The graph, and the owners at its uses.
@@ -71,6 +67,7 @@ class InnerPass:
         self._request, self._tracer, self._size = request, Tracer(size), _size_of(request, inputs, size)
         tracer, marks = self._tracer, dict(request.marks)
         tracer.follows_fakes = True
+        tracer.listener = finder = FlowFinder(inputs, marks)
         tracer.counts += [None] * request.counts  # type: ignore[list-item]
         tracer.declare(each for each in inputs if isinstance(each, Tensor))
         for position, mark in marks.items():
@@ -108,6 +105,7 @@ class InnerPass:
             tuple(zip(written, filter(None, found[len(self.outputs) :]), strict=True)),
             tuple(reads.items()),
             tuple(self._terms.items()),
+            finder.flow(self.outputs),
             len(self.counts),
             (analysis.roles.roles, tuple(owners)),
             all(map(holds_at_any_size, patterns)),
@@ -173,7 +171,7 @@ class InnerPass:
         """Put the hooks on the graph's nodes."""
         plan = self._analysis.plan
         exported = {str(position) for position in (*self._request.exported, *self._derived)}
-        self._collector = _Collector(self._size, self._request, exported.union(map(str, plan.behind_custom_code)))
+        self._collector = Collector(self._size, self._request, exported.union(map(str, plan.behind_custom_code)))
         maker = FactorMaker(
             self._size, fallback=False, peeking=functools.partial(peeking, pack_hooks=self._tracer.pack_hooks)
         )
@@ -219,48 +217,8 @@ class InnerPass:
         return Parcel(results)
 
 
-class _Collector(NormAccumulator):
-    """Reduces each factor as soon as it is made, so that the compiler can let go of its tensors."""
-
-    def __init__(self, size: Any, request: Request, exported: set[str]) -> None:
-        super().__init__(size, request.options, ())
-        self.sq_norms: dict[str, Tensor] = {}
-        self.diagonals: dict[str, Tensor] = {}
-        self._factors: dict[str, Factor] = {}
-        self._exported = exported
-        self._reduced = set() if request.options.details else set(map(str, request.measured))
-
-    def add(self, name: str, factor: Factor, uses: Sequence[Factor] = ()) -> None:
-        if isinstance(factor, Summed) or _computes(factor):
-            factor = self.formed(factor)
-        if name in self._reduced:
-            self.sq_norms[name] = factor.sq_norms()
-            if (diagonal := vars(factor).pop("diagonal", None)) is not None:
-                self.diagonals[name] = diagonal
-        # Several uses may cancel, and a table is often the head's weight too.
-        if len(uses) > 1 or isinstance(factor, Scattered):
-            self._exported.add(name)
-        self._factors[name] = factor
-
-    def exports(self) -> dict[str, Factor]:
-        factors = self._factors
-        sizes = {name: sum(hint(t.numel()) * t.element_size() for t in f.tensors()) for name, f in factors.items()}
-        if sum(sizes.values()) <= _SPARE_BYTES:
-            return factors
-        smallest = sorted((name for name in factors if isinstance(factors[name], Dense)), key=sizes.__getitem__)
-        return {
-            name: factor for name, factor in factors.items() if name in self._exported or name in smallest[:_PROBES]
-        }
-
-
 def _no_checkpoint(*_: Any) -> NoReturn:
     raise Unmeasurable(Cause.NOT_FAKE, "it has a reentrant checkpoint")
-
-
-def _computes(value: Any) -> bool:
-    """Whether a factor has a closure in it, which cannot leave the graph."""
-    parts = vars(value).values() if isinstance(value, Factor) else value if isinstance(value, list | tuple) else ()
-    return isinstance(value, Computed) or any(map(_computes, parts))
 
 
 def _size_of(request: Request, inputs: Sequence[Any], size: int) -> Any:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_pergrad.compiled import inside
+from lightning_pergrad.compiled import collector
 
 
 @pytest.fixture(autouse=True)
@@ -13,5 +13,5 @@ def fresh_compiler():
 @pytest.fixture
 def large(monkeypatch):
     """Graphs behave as large ones do, which hand over no factor that nobody has asked for."""
-    monkeypatch.setattr(inside, "_SPARE_BYTES", 0)
-    monkeypatch.setattr(inside, "_PROBES", 0)
+    monkeypatch.setattr(collector, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(collector, "_PROBES", 0)

@@ -10,7 +10,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 
-from lightning_pergrad.compiled import inside
+from lightning_pergrad.compiled import collector
 from tests.compiled.graphs import Backend
 from tests.integration.two_ranks import RANK, assert_global, shard, train
 from tests.oracle import Net
@@ -63,7 +63,7 @@ def check(task, **options):
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo", rank=RANK)
     torch.manual_seed(0)
-    inside._SPARE_BYTES = 0
+    collector._SPARE_BYTES = 0
     wide = nn.Sequential(nn.Linear(6, 520), nn.Tanh(), nn.Linear(520, 520), nn.Tanh(), nn.Linear(520, 3))
     pieces = check(Task(wide), strategy=DDPStrategy(bucket_cap_mb=1), accumulate_grad_batches=2).backwards
     assert len(pieces) > 1

@@ -1,5 +1,6 @@
 import copy
 
+import pandas
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,6 +80,19 @@ def test_terms_of_the_loss_are_read_across_graphs():
     steps = fit(torch.compile(task, backend=Backend()))
     assert_steps_match(task, steps, losses=both)
     assert_losses_match(task, steps, both)
+
+
+def test_the_input_and_the_target_are_told_apart_and_samples_are_sketched_as_in_eager_mode():
+    class Backwards(Task):
+        def training_step(self, batch, batch_idx):
+            return F.mse_loss(self.net(batch[1]), batch[0])
+
+    tables, data = [], torch.utils.data.TensorDataset(torch.randn(64, 3), torch.randn(64, 6))
+    for wrap in (lambda task: task, lambda task: torch.compile(task, backend=Backend())):
+        torch.manual_seed(0)
+        fit(wrap(Backwards()), torch.utils.data.DataLoader(data, 16), callback := PerGradCallback(strict=True))
+        tables.append(callback.samples())
+    pandas.testing.assert_frame_equal(*tables, rtol=1e-3)
 
 
 def test_accumulation_and_autocast(large):
