@@ -137,7 +137,7 @@ def test_a_wrong_label_is_still_blamed_long_after_it_was_learnt_by_heart():
     table, true = SampleTable(), np.arange(2048) % 2
     labels, sums = np.where(np.arange(2048) == 4, 1, true), np.zeros(2048)
     for epoch in range(40):
-        probs = np.abs(np.eye(2)[true] - 0.03) if epoch < 4 else np.abs(np.eye(2)[labels] - 1e-3)
+        probs = np.abs(np.eye(2)[true] - 0.03) if epoch < 8 else np.abs(np.eye(2)[labels] - 1e-3)
         for ids in np.arange(2048).reshape(-1, 256):
             visit(table, ids=ids, **(step := votes(labels[ids], probs[ids])))
             sums[ids] += step["losses"]
