@@ -196,7 +196,6 @@ def _statistics(
         norms=norms,
         weights=weights,
         **losses,
-        errors=np.full(len(norms), np.nan),
         levels=examples[ByExample.LEVEL],
         roughness=examples[ByExample.ROUGHNESS],
         layers=commit.index.layers,

@@ -1,6 +1,7 @@
 """What reading each example's loss needs of the forward pass, and autograd's nodes do not save."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,11 +34,20 @@ def note_of(call: BoundCall) -> Note:
         return None
     if call.name in _FUSED:
         labels = call["target"].owners
-        return None if np.array_equal(labels.ids.ravel(), owners.ids.ravel()) else labels
+        return labels if labels.free or _are_lent(labels, owners) else None
     reduced = {dim % source.ndim for dim in call.get("dim") or range(source.ndim)} if source.ndim else set()
     if len(reduced) < source.ndim and reduced.isdisjoint(owners.dims):
         return None
     return () if call.name == "dot" else tuple(sorted(reduced.difference(owners.dims)))
+
+
+def _are_lent(labels: Owners, rows: Owners) -> bool:
+    """Whether each example has all its labels from one other. Those that a shift takes from a neighbour are not."""
+    if labels.ids.size != rows.ids.size and max(len(labels.dims), len(rows.dims)) > 1:
+        return False
+    count = math.lcm(labels.ids.size, rows.ids.size)
+    pairs = np.stack([each.ids.ravel().repeat(count // each.ids.size) for each in (rows, labels)])
+    return bool((pairs[0] != pairs[1]).any()) and np.unique(pairs, axis=1).shape[1] == len(np.unique(pairs[0]))
 
 
 class Addends(TorchDispatchMode):

@@ -167,6 +167,7 @@ class _Search:
         self.fused: list[Fused] = []
         self.targets: list[Tap] = []
         self.remainder = Remainder.NOTHING
+        self._bound: set[Any] = set()
         self._nodes, self._roles, self._seen = nodes, roles, set[Any]()
         self._places = {node: place for place, node in enumerate(nodes)}
 
@@ -271,11 +272,16 @@ class _Search:
         """Whether it depends on the parameters alone. With one example, only the usual penalties are known to."""
         if self._roles is not None:
             return self._role(node) in (Role.FREE, Role.LEAF)
-        below = [node]
+        below, readers = [node], {node: None}
         for each in below:
-            if each.next_functions and _operation(each) not in _PENALTIES:
+            if each in self._bound or (each.next_functions and _operation(each) not in _PENALTIES):
+                while each is not None:  # A loop that adds a penalty for each parameter asks about all of these.
+                    self._bound.add(each)
+                    each = readers[each]
                 return False
-            below += [source for _, source, _ in _edges(each)]
+            sources = {source: each for _, source, _ in _edges(each) if source not in readers}
+            below += sources
+            readers |= sources
         return True
 
     def _is_owned(self, node: Any, output: int) -> bool:

@@ -1,5 +1,6 @@
 """An example's tokens as text, each with its loss and the size of its gradient."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -79,15 +80,13 @@ def passage(
         for token, norm in zip(tokens, seen.norms, strict=False):
             token.norm = norm
     tokens = [token for at, token in enumerate(tokens) if token.is_target or at >= len(real) or real[at]]
-    tokens, text, pieces = _shortened(tokens), "", list[str]()
-    run: list[int] = []
-    for token in [*tokens, _Token("")]:
-        run += [token.id] if isinstance(token.id, int) else []
-        if words := token.id if isinstance(token.id, str) else token.note or None:
-            text, pieces = text + decoder.text(run) + words, pieces + decoder.pieces(run)
-            pieces += [words] if isinstance(token.id, str) else [pieces.pop() + words]
-            text, run = text + " " * bool(token.note), []
-    text, pieces = (text + decoder.text(run)).strip(), pieces + decoder.pieces(run)
+    tokens, parts, pieces = _shortened(tokens), list[str](), list[str]()
+    for is_id, group in itertools.groupby(tokens, lambda token: isinstance(token.id, int)):
+        run: list[Any] = [token.id for token in group]
+        parts += [decoder.text(run).strip(" ")] if is_id else run
+        pieces += decoder.pieces(run) if is_id else run
+    pieces = [piece + token.note for piece, token in zip(pieces, tokens, strict=True)]
+    text = "".join(pieces if any(token.note for token in tokens) else parts).strip(" ")
     losses, norms = ([_rounded(getattr(token, key)) for token in tokens] for key in ("loss", "norm"))
     known = {
         key: values if any(x is not None for x in values) else None

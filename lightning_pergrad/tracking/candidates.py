@@ -1,6 +1,7 @@
 """The examples that may turn out to be outliers or suspects, kept on the device until the host has seen the numbers."""
 
 import dataclasses
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from lightning_pergrad.batch.description import Batch, has_rows
-from lightning_pergrad.batch.structure import map_batch, tensors_in
+from lightning_pergrad.batch.structure import children, map_batch
 
 #: A large batch offers this many examples by each priority, and this many by each outlast a sifting.
 _OFFERED, _SIFTED = 12, 128
@@ -19,7 +22,7 @@ _OFFERED, _SIFTED = 12, 128
 _MAX_BYTES = 24 << 20
 #: A stacked batch is held whole only if this many like it would fit.
 _FEWEST = 8
-_MAX_BLOCKS, _POSITIONS = 16, 1 << 32
+_MAX_BLOCKS, _POSITIONS, _ARRAY_BYTES = 16, 1 << 32, 1 << 16
 #: Tensors that go with a batch, and have its examples along their first dimension.
 Notes = Sequence[Tensor | None]
 
@@ -33,7 +36,7 @@ class Candidate:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in tensors_in([self.example, self.notes]))
+        return _size([self.example, self.notes])
 
     def copied(self, device: str | None) -> "Candidate":
         def copy(value: Any) -> Any:
@@ -78,7 +81,8 @@ class _Excerpt:
 
         def take(value: Any, dim: int = batch.dim) -> Any:
             if not isinstance(value, Tensor):
-                return value if isinstance(value, str | int | float | list | tuple | np.ndarray) else None
+                is_small = isinstance(value, np.ndarray) and value.nbytes <= _ARRAY_BYTES
+                return value if is_small or isinstance(value, str | int | float | list | tuple) else None
             if value.layout is not torch.strided or value.is_nested or not has_rows(value, dim, size):
                 return None
             if value.device != positions.device:
@@ -134,11 +138,11 @@ class Candidates:
             priorities: Gives `[B, K]`, by each of which the highest are kept.
             asked: Gives the positions of the examples that are wanted in any case.
         """
-        nbytes = batch.nbytes + sum(each.nbytes for each in notes if each is not None)
+        nbytes = _size([batch.data, notes])
         fits = self._whole_bytes + nbytes <= _MAX_BYTES and _FEWEST * nbytes <= _MAX_BYTES
         self._whole_bytes += nbytes if fits else 0
         if fits and batch.is_stacked:
-            copy = map_batch(lambda value: value.clone() if isinstance(value, Tensor) else value, batch.data)
+            copy = map_batch(_copied, batch.data)
             return Kept(_Whole(Batch(batch.size, (), batch.dim, copy), notes, nbytes, []))
         whole, singles = _Whole(batch, notes, nbytes, [] if batch.is_stacked else _versions(batch)), {}
         for position in () if fits else asked():
@@ -205,6 +209,23 @@ class Candidates:
                 if (serial, start + position) in keys:
                     found[serial, start + position] = _filled(outline, block.columns, row, position, size)
         return {key: candidate.copied("cpu") for key, candidate in found.items()}
+
+
+def _size(value: Any) -> int:
+    """The bytes that holding part of a batch takes, on the device or on the host."""
+    if isinstance(value, Tensor):
+        return value.numel() * value.element_size()
+    if (contents := children(value)) is not None:
+        return sum([_size(item) for _, item in contents])
+    if isinstance(value, PackedSequence):
+        return _size(value.data)
+    if isinstance(value, list | tuple):
+        return sum(map(sys.getsizeof, value))
+    return 4 * value.width * value.height if isinstance(value, Image) else getattr(value, "nbytes", 0)
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _best(priorities: Tensor, count: int) -> Tensor:

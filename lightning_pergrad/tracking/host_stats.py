@@ -86,7 +86,6 @@ class HostStats:
     label_probs: Array
     rivals: Array
     rival_probs: Array
-    errors: Array
     #: The root mean square and the roughness of the input. The first is infinite if the input is not finite.
     levels: Array
     roughness: Array

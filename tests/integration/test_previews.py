@@ -149,6 +149,21 @@ def test_tokens_are_decoded_by_the_collators_tokenizer_with_their_losses_and_gra
         np.testing.assert_allclose(preview["tokens"]["gradient"][3:], norms / (6 * size), 0.01)
 
 
+def test_each_packed_document_has_the_losses_of_its_own_tokens():
+    net, lengths = nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 20)), [3, 6, 4]
+    ids, places = torch.randperm(20)[None, :13], torch.cat([torch.arange(n) for n in lengths])[None]
+    batch = {"input_ids": ids, "position_ids": places, "labels": ids.masked_fill(places == 0, -100)}
+    with Monitor(net, "logs", packed=True, sample_id=lambda _: [0, 1, 2], strict=True) as monitor:
+        with monitor.capture(batch):
+            monitor.watch(F.cross_entropy(net(ids)[0], F.pad(batch["labels"], (0, 1), value=-100)[0, 1:])).backward()
+        monitor.step()
+    entries, _ = stored("logs")
+    for key, own in enumerate(ids[0].split(lengths)):
+        tokens, want = entries[key]["preview"]["tokens"], F.cross_entropy(net(own[:-1]), own[1:], reduction="none")
+        assert list(map(int, tokens["text"])) == own.tolist()
+        np.testing.assert_allclose(tokens["loss"][1:], want.detach(), 0.01)
+
+
 def test_a_text_classifier_keeps_the_gradient_at_each_word():
     table, head = nn.Embedding(30, 4), nn.Linear(4, 2)
     ids, labels = torch.randperm(30)[:24].view(4, 6), torch.tensor([0, 1, 0, 1])

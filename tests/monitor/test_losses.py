@@ -315,6 +315,14 @@ def test_a_classifier_gives_each_label_and_its_likeliest_rival(size, binary):
     np.testing.assert_allclose(stats.rival_probs, rivals.values, rtol=1e-4)
 
 
+def test_a_loss_is_supervised_if_it_reads_a_field_that_the_model_does_not():
+    for target, expected in [("t", True), ("x", False)]:
+        ((last, _, _),) = measure(
+            nn.Linear(4, 4), [make_batch(4)], lambda z, b, key=target: F.l1_loss(z, b[key][..., :4])
+        )
+        assert on_host(last).supervised is expected
+
+
 @pytest.mark.parametrize("share", [0.0, 0.5], ids=["rows", "rows and columns"])
 def test_a_contrastive_loss_has_terms_but_its_numbers_are_no_labels(share):
     def loss(z, b):

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from lightning_pergrad.batch.description import BatchFormat, describe
 from lightning_pergrad.batch.reading import read_batch
@@ -72,3 +74,12 @@ def test_ragged_batches_push_out_the_oldest_and_one_that_was_written_to_gives_no
     found = buffer.drain({(0, 1), (18, 0), (19, 2)})
     assert list(found) == [(19, 2)]
     assert found[19, 2].example["x"].tolist() == [1902] * 2002
+
+
+def test_arrays_and_pictures_on_the_host_count_towards_the_bound():
+    for heavy in (np.zeros((4, LIMIT)), [Image.new("RGB", (300, 300))] * 4):
+        kept = Candidates().keep(
+            describe({"x": torch.zeros(4), "raw": heavy}, 4, 0), [], lambda: torch.ones(4, 1), list
+        )
+        assert kept.whole is None
+        assert kept.excerpt.outline[0]["raw"] in (None, [None] * 4)
