@@ -96,7 +96,9 @@ class _CLI(LightningCLI):
         if board is None or not self.trainer.is_global_zero:
             return
         demo = sys.modules.get("lightning_pergrad.demo")  # Importing it would import scikit-learn.
-        if demo is not None and isinstance(self.datamodule, demo.Digits) and self.datamodule.planted:
+        ours = [each for each in self.trainer.callbacks if isinstance(each, PerGradCallback)]  # type: ignore[attr-defined]
+        by_index = all(each._settings.sample_id is None for each in ours)
+        if demo is not None and isinstance(self.datamodule, demo.Digits) and self.datamodule.planted and by_index:
             path = formats.locate(board.log_dir, formats.FOLDER, formats.SAMPLES)
             _show_suspects(path, self.datamodule.planted, self.datamodule.faults)
         print(f"\nTo see the results:\n  tensorboard --logdir {shlex.quote(board.root_dir)}")
