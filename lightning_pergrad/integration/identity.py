@@ -14,9 +14,9 @@ from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.batch.structure import Path, snapshot
 from lightning_pergrad.compiled.dynamo import install
-from lightning_pergrad.containment import OnError, surround
 from lightning_pergrad.integration.collation import content_id
 from lightning_pergrad.integration.loaders import RUNNING, Tapped, tap, why_untapped
+from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.ownership.layout import FREE
 from lightning_pergrad.ownership.owners import NOBODY
@@ -46,13 +46,13 @@ class SampleIdTracker:
         self._hooks: tuple[list[Any], bool] = [], False
         self._arrival: Callable[[Any], Origin] | None = None
         self._shadows = [
-            _Shadow(trainer.strategy, "process_dataloader", self._process_loader, self._fail),
-            _Shadow(trainer.precision_plugin, "convert_input", self._convert_batch, self._fail),
+            Shadow(trainer.strategy, "process_dataloader", self._process_loader, self._fail),
+            Shadow(trainer.precision_plugin, "convert_input", self._convert_batch, self._fail),
         ]
 
     def wrap_iterators(self, wrap: Callable[[Any], Any]) -> None:
         """From now on, `training_step` gets its `dataloader_iter` through `wrap`."""
-        self._shadows.append(_Shadow(self._trainer.strategy, "training_step", lambda f, it: f(wrap(it)), self._fail))
+        self._shadows.append(Shadow(self._trainer.strategy, "training_step", lambda f, it: f(wrap(it)), self._fail))
 
     def _process_loader(self, process: Callable[[Any], Any], loader: Any) -> Any:
         loader = process(loader.original if isinstance(loader, Tapped) else loader)
@@ -165,28 +165,10 @@ class SampleIdTracker:
         while self._shadows:
             self._shadows.pop().remove()
         loaders = self._loaders()
-        is_last = not isinstance(self._trainer.strategy.process_dataloader, _Shadow)
+        is_last = not isinstance(self._trainer.strategy.process_dataloader, Shadow)
         if is_last and any(isinstance(loader, Tapped) for loader in loaders):
             originals = [loader.original if isinstance(loader, Tapped) else loader for loader in loaders]
             self._trainer.fit_loop._combined_loader.flattened = originals
-
-
-class _Shadow:
-    """Stands in for an object's method of one argument. Several on one method can be removed in any order."""
-
-    def __init__(self, owner: Any, name: str, function: Callable[[Any, Any], Any], on_error: OnError) -> None:
-        self._owner, self._name, self._function, self._on_error = owner, name, function, on_error
-        self._method, self._was_set = getattr(owner, name), name in vars(owner)
-        self.is_removed = False
-        setattr(owner, name, self)
-
-    def __call__(self, value: Any) -> Any:
-        return self._method(value) if self.is_removed else surround(self._on_error, self._method, self._function, value)
-
-    def remove(self) -> None:
-        self.is_removed = True
-        while isinstance(top := vars(self._owner).get(self._name), _Shadow) and top.is_removed:
-            setattr(self._owner, self._name, top._method) if top._was_set else delattr(self._owner, self._name)
 
 
 def _paired(tree: Any, batch: Any, loaders: list[Any], path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:

@@ -168,6 +168,7 @@ class Tapped:
         return iterator
 
     def delivery_of(self, batch: Any) -> Delivery | None:
+        delivery: Delivery
         for delivery in reversed(self.deliveries):
             if delivery.batch is batch:
                 return delivery

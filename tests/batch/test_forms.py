@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -207,3 +210,15 @@ def test_a_compiled_model_follows_owners_that_change(form):
     assert len(steps) == 8
     for step in steps.values():
         oracle.assert_close(step.norms, case.norms(step.sample_ids))
+
+
+@pytest.mark.parametrize("form", [forms.detection, forms.packed_sequence, forms.bags, forms.point_clouds])
+def test_each_samples_preview_is_of_its_own_data(form):
+    def size(example):
+        return str(max(tensor.numel() for tensor in tensors_in(example) if tensor.ndim))
+
+    case = form()
+    case.options["preview"] = size
+    case.fit(max_epochs=1)
+    samples = json.loads(Path("logs/run/pergrad/details.json").read_text())["samples"]
+    assert {i: found["preview"]["text"] for i, found in samples} == dict(enumerate(map(size, case.data)))
