@@ -9,10 +9,14 @@ import urllib.parse
 
 from playwright.sync_api import expect, sync_playwright
 
+#: In milliseconds. TensorBoard's own page is slow to load on a busy machine.
+PATIENCE = 90_000
+expect.set_options(timeout=PATIENCE)
+
 
 @contextlib.contextmanager
 def tensorboard(logdir, *options):
-    """Yields its address. A `--port` among the options replaces the free one."""
+    """Yields its address."""
     command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}", "--host=127.0.0.1", "--port=0"]
     with subprocess.Popen([*command, "--reload_interval=1", *options], stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -40,6 +44,7 @@ class Tab:
 
     def __init__(self, browser, address, theme="light"):
         self.page = page = browser.new_page(viewport=self.SIZE, color_scheme=theme)
+        page.set_default_timeout(PATIENCE)
         self.problems = problems = []
         origin = urllib.parse.urljoin(address, "/")
         page.on("console", lambda said: said.type == "error" and problems.append(f"{said.text} {said.location}"))

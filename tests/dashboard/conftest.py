@@ -1,11 +1,8 @@
 """One TensorBoard and one page serve all the browser tests, each of which writes the runs that it needs."""
 
 import pytest
-from playwright.sync_api import expect
 
 from tests.dashboard.browser import Tab, chromium, tensorboard
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")

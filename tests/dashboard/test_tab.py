@@ -15,9 +15,10 @@ import numpy as np
 import pytest
 import torch
 from playwright.sync_api import expect
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from torch import nn
 
-from lightning_pergrad import Monitor
+from lightning_pergrad import Monitor, read_marks
 from lightning_pergrad.dashboard.link import link
 from lightning_pergrad.reporting import formats
 from tests.dashboard.browser import Tab, tensorboard
@@ -97,7 +98,8 @@ def drag(tab, chart, start, end):
 def downloaded(tab, control):
     with tab.page.expect_download() as download:
         control.click()
-    with Path(download.value.path()).open(encoding="utf-8", newline="") as file:
+    download.value.save_as(path := Path("downloaded.csv").absolute())
+    with path.open(encoding="utf-8", newline="") as file:
         return list(csv.reader(file))
 
 
@@ -243,13 +245,15 @@ def test_updates_go_on_while_the_run_menu_has_the_focus(tab, logs):
 
 
 def test_an_empty_tab_fills_and_says_when_its_server_has_stopped(browser, tmp_path):
-    """Also in the dark theme, under a path prefix, and with TensorBoard's other loader."""
+    """Also in the dark theme, under a path prefix, on a run's own folder, and with TensorBoard's other loader."""
     options = "--load_fast=false", "--path_prefix=/under/here"
     with tensorboard(tmp_path, *options) as address:
         tab = Tab(browser, address, "dark")
         expect(tab("pre")).to_contain_text("PerGradCallback()")
         expect(tab("html")).to_have_class("dark")
-        write(tmp_path / "first", steady())
+        EventFileWriter(str(tmp_path)).close()
+        write(tmp_path, steady())
+        expect(tab.field("Run")).to_have_text(tmp_path.name)
         expect(tab(".headline")).to_have_text("Mostly noise")
         assert tab.problems == []
     expect(tab(".trouble")).to_contain_text("may be out of date")
@@ -500,6 +504,7 @@ def test_marks_of_awkward_ids_stay_text_in_a_spreadsheet(tab, logs):
     expect(tab.button("Marked 5")).to_be_visible()
     cells = [cell for cell, *_ in downloaded(tab, tab.button("Download marks"))[1:]]
     assert cells == ["'=1+1", 'a,"b"\nc', "'007", "café", "nan"]
+    assert list(read_marks("downloaded.csv")["sample"]) == ids
 
 
 def test_each_form_of_preview_is_drawn(tab, logs):

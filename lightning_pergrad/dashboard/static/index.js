@@ -37,11 +37,14 @@ function App() {
     <main tabindex="-1">${view ?? html`<${Missing} />`}</main>`;
 }
 
+/** TensorBoard calls the run in its --logdir itself ".". */
+const titled = (name) => (name === "." ? server.runs.find(({ run }) => run === name).folder.split("/").at(-1) : name);
+
 const Menu = ({ label, options, chosen, prompt, choose }) => html`
   <label>${label}
     <select aria-label=${label} value=${chosen ?? ""} onChange=${({ target }) => choose(target.value)}>
       ${chosen === null && html`<option value="" disabled>${prompt}</option>`}
-      ${options.map((option) => html`<option key=${option} value=${option}>${option}</option>`)}
+      ${options.map((option) => html`<option key=${option} value=${option}>${titled(option)}</option>`)}
     </select>
   </label>`;
 

@@ -5,7 +5,8 @@ import { useState } from "./vendor/preact-hooks.js";
 
 /** A value of a table's row is marked at this many deviations from its column's median. */
 const EXTREME = 3;
-const TOKENS_IN_BRIEF = 48;
+/** A thumbnail has this many tokens before the worst, and this many in all. */
+const [LEAD, BRIEF] = [10, 48];
 /** What is stored for a token's loss or gradient that is not finite. */
 const SPOILED = 1e38;
 const SHADINGS = { loss: "Loss", gradient: "Gradient" };
@@ -90,12 +91,12 @@ function Row({ row }) {
 function Tokens({ tokens, by, brief = false }) {
   const sizes = tokens[by] ?? [];
   const largest = Math.max(0, ...sizes.filter((size) => size < SPOILED));
-  const start = brief ? Math.max(0, Math.min(sizes.indexOf(Math.max(...sizes)) - TOKENS_IN_BRIEF / 4, tokens.text.length - TOKENS_IN_BRIEF / 2)) : 0;
+  const start = brief ? Math.max(0, sizes.indexOf(Math.max(...sizes)) - LEAD) : 0;
   const token = (text, offset) => {
     const at = start + offset;
     const title = Object.keys(SHADINGS).filter((name) => (tokens[name]?.[at] ?? null) !== null).map((name) => `${name} ${number(tokens[name][at] < SPOILED ? tokens[name][at] : null)}`);
     const kind = sizes[at] >= SPOILED ? "spoiled" : tokens.loss?.[at] === null ? "prompt" : "";
     return html`<span class="token ${kind}" style="--share: ${Math.min(1, Math.max(0, sizes[at] ?? 0) / (largest || 1))}" title=${title.join(", ")}>${text}</span>`;
   };
-  return [start > 0 && "… ", tokens.text.slice(start, brief ? start + TOKENS_IN_BRIEF : undefined).map(token)];
+  return [start > 0 && "… ", tokens.text.slice(start, brief ? start + BRIEF : undefined).map(token)];
 }

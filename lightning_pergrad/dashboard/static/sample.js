@@ -5,7 +5,7 @@ import { mark } from "./marks.js";
 import { Preview, Thumbnail, isWide } from "./previews.js";
 import { ask, useAnswer } from "./server.js";
 import { go, state } from "./state.js";
-import { CAUSES, Card, Link, Note, Shares, Waiting, abbreviator, chooseItem, colour, html, number, percent, whole } from "./ui.js";
+import { CAUSES, Card, Id, Link, Note, Shares, Waiting, abbreviator, chooseItem, colour, html, number, percent, whole } from "./ui.js";
 import { useLayoutEffect, useRef } from "./vendor/preact-hooks.js";
 
 const KEYS = { k: "keep", d: "drop", r: "relabel", u: null };
@@ -37,6 +37,8 @@ export function Sample({ subject, review, summary }) {
   if (!row && !preview && !flags.length) return html`<${Card} title="Sample ${sample}" kind="detail" about="This run's table does not have it." />`;
 
   const { names } = review;
+  const others = similar.filter((other) => other.sample !== row?.twin?.sample);
+  const pictured = others.filter((other) => other.preview);
   const facts = row && [
     summary.causes.length > 0 && (CAUSES[row.cause] ?? "Ordinary"),
     `score ${number(row.score)}`,
@@ -50,7 +52,7 @@ export function Sample({ subject, review, summary }) {
       ${known(row?.label) && html`<p>Labelled <strong>${labelName(row.label, names)}</strong>${suggestion}.</p>`}
       ${preview ? html`<${Preview} shown=${preview} />` : html`<${Note}>Previews are kept for the top suspects of each cause.<//>`}
       <${Neighbours} title="Its duplicate" rows=${row?.twin ? [row.twin] : []} review=${review} />
-      <${Neighbours} title="Similar samples" rows=${similar} review=${review} />
+      <${Neighbours} title="Similar samples" rows=${pictured.length > 2 ? pictured : others} review=${review} />
       <${History} subject=${subject} shade=${review.run.shade} ...${answer.value} />
       ${layers.length > 0 && !flags.some(([, , norm]) => norm === null) && html`<h3>Layers, by share of its squared norm</h3><${Shares} pairs=${layers} />`}
     <//>`;
@@ -107,7 +109,7 @@ function Neighbours({ title, rows, review }) {
   const tile = (row) => html`
     <${Link} key=${row.sample} class="tile" title=${row.sample} to=${{ sample: row.sample }}>
       <${Thumbnail} shown=${row.preview} /><${Labels} row=${{ label: row.label }} names=${review.names} />
-      <span class="name id">${short(row.sample)}</span><${Mark} sample=${row.sample} review=${review} />
+      <${Id} name=${short(row.sample)} /><${Mark} sample=${row.sample} review=${review} />
     <//>`;
   return rows.length > 0 && html`<h3>${title}</h3><div class="gallery ${wide ? "broad" : ""}">${rows.map(tile)}</div>`;
 }
@@ -117,7 +119,7 @@ function History({ subject, shade, history, flags }) {
   if (!visits.length) return null;
   const { steps = [], quantiles = [] } = ask("overview", subject).value ?? {};
   const lines = [
-    { label: "norm", steps: visits.map(([step]) => step), values: visits.map(([, norm]) => norm), stroke: shade, width: 1.5, dots: true },
+    { label: "norm", steps: visits.map(([step]) => step), values: visits.map(([, norm]) => norm), stroke: shade, width: 1.5, dots: true, reach: steps.length ? 1e4 : 0 },
     { label: "median of all", steps, values: quantiles[2] ?? [], stroke: colour("muted"), width: 1 },
   ];
   const points = flags.map(([step, optimizer, value]) => ({

@@ -5,12 +5,12 @@ import { Thumbnail, isWide } from "./previews.js";
 import { Labels, Mark, Sample, labelName } from "./sample.js";
 import { ask, url, useAnswer } from "./server.js";
 import { adjust, go, state } from "./state.js";
-import { CAUSES, Card, Link, Note, Waiting, abbreviator, counted, html, item, moveAmongItems, number, usePinned, whole } from "./ui.js";
+import { CAUSES, Card, Id, Link, Note, Waiting, abbreviator, counted, html, item, moveAmongItems, number, usePinned, whole } from "./ui.js";
 import { useLayoutEffect, useRef } from "./vendor/preact-hooks.js";
 
 const PAGE = 100;
 /** How many of each cause the summary shows, of pictures and of wider previews. */
-const [PICTURES, OTHERS] = [16, 6];
+const [PICTURES, OTHERS] = [8, 3];
 const COLUMNS = {
   sample: ["Sample", "Its index in the dataset, or its sample_id"],
   base_index: ["Base index", "Its index in the dataset under the Subset"],
@@ -110,7 +110,7 @@ const Tile = ({ row, name, review, first }) => html`
   <div class="tile ${review.marks.get(row.sample)?.action ?? ""}" role="button" title=${row.sample} ...${useChoice(row, review, first)}>
     <${Thumbnail} shown=${row.preview} />
     <${Labels} row=${row} names=${review.names} />
-    <span class="name id">${name}</span>
+    <${Id} name=${name} />
     <${Mark} sample=${row.sample} review=${review} />
   </div>`;
 

@@ -43,6 +43,9 @@ export function Link({ to, children, ...rest }) {
   return html`<a href=${address(to)} target="_top" onClick=${onClick} ...${rest}>${children}</a>`;
 }
 
+/** A tile's id. A bare number could pass for a label. */
+export const Id = ({ name }) => html`<span class="name id ${/^\d+$/.test(name) ? "index" : ""}">${name}</span>`;
+
 export const Note = ({ children }) => html`<p class="note">${children}</p>`;
 
 export const Card = ({ title, about, kind = "", children }) =>
@@ -66,7 +69,7 @@ export const Bar = ({ share, kind = "plain" }) => html`<span class="bar"><span c
 /** `[name, share]` pairs as labelled bars. */
 export const Shares = ({ pairs }) => html`
   <div class="shares">
-    ${pairs.map(([name, share]) => html`<span class="name" title=${name}>${name}</span><${Bar} share=${share} /><span class="number">${percent(share)}</span>`)}
+    ${pairs.map(([name, share]) => html`<span class="name" title=${name}><bdi dir="ltr">${name}</bdi></span><${Bar} share=${share} /><span class="number">${percent(share)}</span>`)}
   </div>`;
 
 /** Each of `ids` without the pieces, as `pattern` cuts them, that all have. */
