@@ -222,7 +222,7 @@ def judge(build):
     rows, plain = [gradients(losses()[example]) for example in range(B)], gradients(losses().mean())
     want = {name: torch.stack([row.get(name, torch.zeros_like(grad)) for row in rows]) for name, grad in plain.items()}
     floor, error = 1e-2 * max(grads.flatten(1).norm(dim=1).max() for grads in want.values() if grads.ndim > 1), 0.0
-    for full in (True, False):
+    for full in (True, False, False, False, False):  # The last steps replay what the first ones found.
         with capture(model, inputs, grads=full) as step:
             step.backward(losses().mean())
         got = step.grads if full else step.param_norms

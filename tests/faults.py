@@ -10,7 +10,6 @@ from lightning_pergrad import containment, torch_compat
 _HOME, _AROUND = str(Path(containment.__file__).parent), containment.__file__
 #: These only lead into the code that catches.
 _NETS = {"__torch_dispatch__", "__torch_function__", "together", "_call", "_drive", "_stop"}
-_LOADING = ("identity.py", "loaders.py", "collation.py")
 
 
 def modes():
@@ -25,9 +24,9 @@ class Injected(Exception):
 class Faults:
     """Once it is armed, raises at the first call from our code to our code that has not failed yet."""
 
-    def __init__(self, spared=()):
-        """Calls that are made in the `spared` folders and files never fail."""
-        self._spared = tuple(str(Path(_HOME, folder)) for folder in spared)
+    def __init__(self, places):
+        """Only calls that are made in these folders and files of the package fail."""
+        self._places = tuple(str(Path(_HOME, place)) for place in places)
         self.failed, self._armed = [], False
         self._seen = set()
 
@@ -53,11 +52,10 @@ class Faults:
         if not self._armed or caller is None or (place := (id(caller.f_code), caller.f_lasti, id(code))) in self._seen:
             return
         self._seen.add(place)
-        files = caller.f_code.co_filename, code.co_filename
-        is_ours = all(file.startswith(_HOME) and not file.endswith(_LOADING) for file in files)
+        source, target = caller.f_code.co_filename, code.co_filename
         # A generator is "called" again for each of its items.
-        is_exempt = code.co_flags & inspect.CO_GENERATOR or code.co_name in _NETS or files[1] == _AROUND
-        if is_ours and not is_exempt and not files[0].startswith(self._spared):
+        is_exempt = code.co_flags & inspect.CO_GENERATOR or code.co_name in _NETS or target == _AROUND
+        if source.startswith(self._places) and target.startswith(_HOME) and not is_exempt:
             self._armed = False
-            self.failed.append(f"{Path(files[0]).name}:{caller.f_lineno} calls {code.co_name}")
+            self.failed.append(f"{Path(source).name}:{caller.f_lineno} calls {code.co_name}")
             raise Injected(self.failed[-1])

@@ -9,6 +9,8 @@ from typing import Any
 
 from lightning_pergrad import torch_compat
 from lightning_pergrad.compiled.graph import CompiledGraph
+from lightning_pergrad.containment import contain
+from lightning_pergrad.ownership.followers import give_up
 from lightning_pergrad.ownership.guard import hide_guards
 
 #: The files whose wrappers and hooks end up inside a user's model, and must not break its graph.
@@ -42,7 +44,7 @@ def install() -> None:
             entered.append(
                 (caller, callback is not None or (bool(entered) and dynamo.CompileContext.try_get() is not None))
             )
-        hide_guards(bool(entered) and entered[-1][1])
+        contain(give_up, hide_guards, bool(entered) and entered[-1][1])
         return set_callback(callback)
 
     dynamo.OutputGraph.call_user_compiler = call_user_compiler

@@ -13,9 +13,10 @@ from lightning_pergrad.compiled.binding import Binding
 from lightning_pergrad.compiled.request import Along, Mark, Request
 from lightning_pergrad.compiled.symbols import sizes_of
 from lightning_pergrad.compiled.variant import Variant
+from lightning_pergrad.containment import surround
 from lightning_pergrad.execute.graphs import GraphClient
 from lightning_pergrad.execute.options import Options
-from lightning_pergrad.ownership.followers import Follower, followers, looking_away
+from lightning_pergrad.ownership.followers import Follower, followers, give_up, looking_away
 from lightning_pergrad.ownership.storages import PLAIN_TYPES
 from lightning_pergrad.reasons import Cause, Reason, Unmeasurable, first_line
 
@@ -35,40 +36,47 @@ class CompiledGraph:
         self._checkpointed: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
+        def fail(error: Exception) -> None:
+            give_up(error)
+            self._note(args, self._plain)
+
+        # After an error of ours, the step runs as the user compiled it, and is not measured.
+        return surround(fail, lambda function=self._plain: function(*args), functools.partial(self._choose, args))
+
+    def _choose(self, args: Sequence[Any], run: Callable[..., Any]) -> Any:
         if (following := followers()) and not torch_compat.is_faking():
-            return self._follow(following, args)
+            return self._follow(following, args, run)
         if self._checkpointed and torch_compat.running_pass() >= 0:
-            return self._checkpointed.get(_identity(args), self._plain)(*args)
+            return run(self._checkpointed.get(_identity(args), self._plain))
         self._note(args, self._plain)
-        return self._plain(*args)
+        return run()
 
     def _note(self, args: Sequence[Any], function: Callable[..., Any]) -> None:
         if torch_compat.saved_tensor_hooks(False) is not None and (self._checkpointed or function is not self._plain):
             self._checkpointed[_identity(args)] = function
 
-    def _follow(self, following: list[Follower], args: Sequence[Any]) -> Any:
+    def _follow(self, following: list[Follower], args: Sequence[Any], run: Callable[..., Any]) -> Any:
         clients = [follower.tracer.client for follower in following if follower.tracer.client is not None]
         with looking_away(following):
-            try:
-                found = self._bind(following, clients, args)
-                edges = None if isinstance(found, Reason) else found.edges_before(args)
-            except Exception as error:  # The step runs as the user compiled it, and is not measured.
-                for follower in following:
-                    follower.tracer.fail(error)
-                self._note(args, self._plain)
-                return self._plain(*args)
+            found = self._bind(following, clients, args)
             for client in clients:
                 client.count(self._work, found if isinstance(found, Reason) else None)
             if isinstance(found, Binding):
                 function, count = found.function or self._plain, len(found.variant.effect.outputs)
+                edges, outputs = found.edges_before(args), list[Any]()
+
+                def measuring(*args: Any) -> Any:
+                    outputs.append(function(*args))
+                    return outputs[0][:count]
+
                 self._note(args, lambda *args: function(*args)[:count])
-                outputs = function(*args)
+                results = run(measuring)
                 for follower in following:
                     with follower.tracer.failing():
-                        found.record(follower, args, outputs, edges)
-                return outputs[:count]
+                        found.record(follower, args, outputs[0], edges)
+                return results
         self._note(args, self._module)
-        return self._module(*args)
+        return run(self._module)
 
     @functools.cached_property
     def _work(self) -> int:

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_pergrad.batch.structure import tensors_in
+from lightning_pergrad.containment import surround
 from lightning_pergrad.ownership.calls import operator_name
-from lightning_pergrad.ownership.followers import followers, looking_away
+from lightning_pergrad.ownership.followers import followers, give_up, looking_away
 from lightning_pergrad.ownership.owners import forget
 from lightning_pergrad.ownership.tracer import APART, Tracer
 
@@ -60,19 +61,23 @@ def _declared(function: Callable[..., Any], is_opaque: bool, on_call: OnCall | N
 
     @functools.wraps(function)
     def declared(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not (following := followers()):
+        if torch.compiler.is_compiling():
             return function(*args, **kwargs)
+        return surround(give_up, functools.partial(function, *args, **kwargs), functools.partial(follow, args, kwargs))
+
+    def follow(args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        if not (following := followers()):
+            return run()
         with looking_away(following) if is_opaque else contextlib.nullcontext():
-            result = function(*args, **kwargs)
+            result = run()
         with looking_away(following):
+            inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(result))
             for follower in following:
-                with follower.tracer.failing():
-                    inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(result))
-                    follower.read(inputs)
-                    follower.hand_over(outputs if is_opaque else None)
-                    follower.tracer.label_apart(inputs, outputs, function.__name__)
-                    if on_call is not None:
-                        on_call(follower.tracer, args, kwargs, result)
+                follower.read(inputs)
+                follower.hand_over(outputs if is_opaque else None)
+                follower.tracer.label_apart(inputs, outputs, function.__name__)
+                if on_call is not None:
+                    on_call(follower.tracer, args, kwargs, result)
         return result
 
     declared.is_declared = True  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lightning_pergrad import torch_compat
-from lightning_pergrad.ownership.guard import CallGuard
+from lightning_pergrad.ownership.guard import CallGuard, hide_guards
 from lightning_pergrad.ownership.tracer import Tracer
 
 
@@ -43,6 +43,15 @@ def followers() -> list[Follower]:
     guards = {mode.tracer: mode for mode in torch_compat.function_modes() if isinstance(mode, CallGuard)}
     tracers = [*guards, *(mode for mode in torch_compat.dispatch_modes() if isinstance(mode, Tracer))]
     return [Follower(tracer, guards.get(tracer)) for tracer in dict.fromkeys(tracers) if tracer.is_tracing]
+
+
+def give_up(error: Exception) -> None:
+    """The traces on this thread have missed something, and must not be believed."""
+    hide_guards(False)
+    for follower in followers():
+        follower.tracer.fail(error)
+        if follower.guard is not None:
+            follower.guard.leave_stack()
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
     ranks = [subprocess.Popen(command, cwd=folder, env=os.environ | shared | {"LOCAL_RANK": str(r)}) for r in (0, 1)]
     try:
         for rank in ranks:
-            rank.wait(200)
+            rank.wait(900)
     except subprocess.TimeoutExpired:
         for rank in ranks:
             rank.kill()

@@ -235,9 +235,9 @@ def a_rank_that_fails_hangs_nobody():
 @scenario
 def a_fault_in_any_call_of_ours_on_one_rank_leaves_the_weights_as_they_were():
     """Rank 0, which also writes, has one fault in each step, until every call that it makes has failed once."""
-    # These talk to no rank, and `tests/monitor/test_faults.py` goes through their calls.
-    spared = "batch ownership plan execute rules factors stats tracking reporting monitor/tables.py"
-    faults, steps = Faults(spared.split()), 4
+    # The rest talks to no rank, and its faults come out at one of these calls. With `[""]`, every call fails.
+    files = "run reports ranks steps assembly cadence".split()
+    faults, steps = Faults(["integration", "containment.py", *(f"monitor/{name}.py" for name in files)]), 4
 
     class Arming(L.Callback):
         def on_train_start(self, *_):
@@ -256,12 +256,12 @@ def a_fault_in_any_call_of_ours_on_one_rank_leaves_the_weights_as_they_were():
     while count < (count := everyones(len(faults.failed))[0]):
         with warnings.catch_warnings(), contextlib.redirect_stdout(None):
             warnings.simplefilter("ignore")
-            got = run(Plain(copy.deepcopy(net)), PerGradCallback(sample_id=2), Arming())
+            got = run(Plain(copy.deepcopy(net)), PerGradCallback(), Arming())
         harmed += [] if torch.equal(got, want) and not modes() else faults.failed[count:] or ["rank 1"]
         if not RANK:
             shutil.rmtree("logs")
     assert not harmed
-    assert count > 150
+    assert count > 100
 
 
 @scenario

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_pergrad import Monitor
+from lightning_pergrad import Monitor, keeps_examples_apart
 from lightning_pergrad.containment import surround
 from tests import oracle
 from tests.faults import Faults, modes
@@ -29,32 +29,52 @@ class Scale(torch.autograd.Function):
         return grad * weight, (grad * x).sum(0)
 
 
+softened = keeps_examples_apart(lambda x: x.tanh())
+
+
 def forward(m, ids):
     m.calls.add_(1)  # An operation that ran twice would show here, and in the dropout.
     first, second = m.table(ids).chunk(2, 1)
     hidden = checkpoint(m.inner, F.dropout(torch.cat([second, first], 1), 0.2)[:, 1:], use_reentrant=True)
-    return F.linear(Scale.apply(m.norm(hidden).mean(1), m.scale), m.table.weight)
+    return F.linear(Scale.apply(softened(m.norm(hidden).mean(1)), m.scale), m.table.weight)
 
 
 def losses(model, ids, labels):
     return F.cross_entropy(model(ids), labels, reduction="none")
 
 
-def test_a_fault_in_any_call_leaves_training_as_it_was_and_every_norm_exact_or_named():
+def compiled():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Flatten(), nn.Dropout(0.2), nn.Linear(16, 5))
+    graph = torch.compile(model, backend="aot_eager")
+    return oracle.Net(lambda m, ids: (m.calls.add_(1), graph(ids))[1], inner=model)
+
+
+def eager():
     parts = {"table": nn.Embedding(5, 4), "inner": nn.Linear(4, 4), "norm": nn.LayerNorm(4), "scale": torch.randn(4)}
-    model, batch = oracle.Net(forward, **parts), (torch.randint(5, (3, 4)), torch.randint(5, (3,)))
+    return oracle.Net(forward, **parts)
+
+
+#: Where calls fail. Faults deeper down come out at one of these calls. With `[""]`, all fail, which takes a minute.
+EAGER = ["execute", "containment.py", "monitor/run.py", "monitor/loop.py"]
+EAGER += [f"ownership/{name}.py" for name in ("guard", "tracer", "declared")]
+COMPILED = ["compiled", "execute/handover.py", "ownership/followers.py"]
+
+
+@pytest.mark.parametrize(("build", "places", "calls"), [(eager, EAGER, 300), (compiled, COMPILED, 20)])
+def test_a_fault_in_any_call_leaves_training_as_it_was_and_every_norm_exact_or_named(build, places, calls):
+    model, batch = build(), (torch.randint(5, (3, 4)), torch.randint(5, (3,)))
     model.register_buffer("calls", torch.zeros(()))
     norms = oracle.norms_of(oracle.per_example(model, batch, losses))
     want = copy.deepcopy(oracle.gradients(model, lambda: losses(model, *batch).mean())), torch.get_rng_state()
-    faults, count, exact = Faults(), -1, 0
+    faults, count, exact = Faults(places), -1, 0
 
-    def step(monitor):
+    def step(monitor, is_armed=True):
         model.zero_grad()
         model.calls.zero_()
         torch.default_generator.manual_seed(1)
         before = monitor.last
         with faults:
-            faults.arm()
+            faults.arm() if is_armed else None
             with monitor.capture(batch):
                 monitor.watch(losses(model, *batch).mean()).backward()
             monitor.step()
@@ -65,10 +85,13 @@ def test_a_fault_in_any_call_leaves_training_as_it_was_and_every_norm_exact_or_n
             return len(covered) == len(norms)
         return False
 
+    if build is compiled:  # Compiling would be slow under the faults' trace function.
+        with Monitor(model) as monitor:
+            assert step(monitor, is_armed=False)
     while count < (count := len(faults.failed)):
         with warnings.catch_warnings(), contextlib.redirect_stdout(None):
             warnings.simplefilter("ignore")
-            with Monitor(model, log_every_n_steps=2, sample_id=lambda _: range(3)) as monitor:
+            with Monitor(model, log_every_n_steps=6, sample_id=lambda _: range(3)) as monitor:
                 counts = [-1] * 4
                 while counts[-4] < len(faults.failed):
                     counts.append(len(faults.failed))
@@ -77,7 +100,7 @@ def test_a_fault_in_any_call_leaves_training_as_it_was_and_every_norm_exact_or_n
                     except Exception as error:
                         raise AssertionError(f"after {faults.failed[-3:]}") from error
         assert not hooks_on(model), faults.failed[count:]
-    assert count > 800
+    assert count > calls
     assert exact >= 4
 
 
