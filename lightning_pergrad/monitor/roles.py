@@ -36,7 +36,9 @@ class RoleFinder:
         sources = _NOTHING.union(*each) - _WEIGHTS
         if _WEIGHTS in each:
             self._inputs |= dict.fromkeys(sorted(sources, key=str))
-            sources = sources or _WEIGHTS
+            # What weights make of data from outside the batch, such as text tokenised in the step, is no weight.
+            is_pure = all(known or not tensor.ndim for known, tensor in zip(each, inputs, strict=True))
+            sources = sources or (_WEIGHTS if is_pure else _NOTHING)
         for result in results if sources else ():
             if isinstance(result, Tensor):
                 is_written = result._base is not None and any(result is tensor for tensor in inputs)

@@ -104,6 +104,17 @@ def test_a_preview_is_what_the_model_and_the_loss_read_whatever_the_names_and_si
         assert sorted(cell[0] for cell in entries[key]["preview"]["row"]) == [f"measured[{n}]" for n in range(5)]
 
 
+def test_text_that_the_step_tokenises_is_shown_with_its_label():
+    def loss(net, batch):
+        return F.cross_entropy(net(torch.tensor([list(text.encode()) for text in batch[0]])).mean(1), batch[1])
+
+    data = [(f"text {n}", n % 2) for n in range(8)]
+    entries, _ = run(Task(nn.Sequential(nn.Embedding(256, 4), nn.Linear(4, 2)), loss), DataLoader(data, 4))
+    assert {key: (entry["preview"]["text"], entry["preview"]["caption"]) for key, entry in entries.items()} == {
+        n: (text, f"label {label}") for n, (text, label) in enumerate(data)
+    }
+
+
 def test_a_list_of_images_has_previews_with_boxes():
     def loss(net, batch):
         pairs = zip(*batch, strict=True)
