@@ -168,8 +168,7 @@ class Tapped:
         return iterator
 
     def delivery_of(self, batch: Any) -> Delivery | None:
-        delivery: Delivery
-        for delivery in reversed(self.deliveries):
+        for delivery in list(self.deliveries)[::-1]:
             if delivery.batch is batch:
                 return delivery
         return None

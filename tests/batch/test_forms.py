@@ -222,3 +222,18 @@ def test_each_samples_preview_is_of_its_own_data(form):
     case.fit(max_epochs=1)
     samples = json.loads(Path("logs/run/pergrad/details.json").read_text())["samples"]
     assert {i: found["preview"]["text"] for i, found in samples} == dict(enumerate(map(size, case.data)))
+
+
+@pytest.mark.parametrize(
+    ("case", "size", "options"),
+    [
+        (forms.sequences, 2, {"batch_size": 2}),
+        (forms.pairs, 4, {"batch_size": 4}),
+        (forms.as_long_as_the_batch, 4, {"examples": lambda batch: {x: [k] for k, x in enumerate(batch)}}),
+    ],
+)
+def test_a_list_that_shapes_leave_in_doubt_is_read_as_the_user_says(case, size, options):
+    case = case()
+    with capture(case.net, batch := case.data[:size], **options) as step:
+        step.backward(case.loss(case.net, batch))
+    oracle.assert_close(step.norms, case.norms(range(size)))
