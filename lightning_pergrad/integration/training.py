@@ -4,6 +4,7 @@ Its callbacks see neither batches nor losses, so some of its methods are shadowe
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from lightning_pergrad.monitor.guard import MEASURE, WRITE
 from lightning_pergrad.monitor.loop import Monitor
 from lightning_pergrad.reporting import formats
 from lightning_pergrad.reporting.loggers import Events
+from lightning_pergrad.reporting.reporter import Outputs
 
 _IDENTIFY = "identify samples"
 _SUPPORTED = ("NO", "FSDP", "MULTI_")
@@ -98,6 +100,14 @@ class Training(Monitor):
     def _report_error(self, error: Exception) -> None:
         with self._run.guard(MEASURE):
             raise error
+
+    def _outputs(self, *args: Any) -> Outputs:
+        """Advice names the Trainer's own argument."""
+        outputs = super()._outputs(*args)
+        return dataclasses.replace(
+            outputs,
+            say=lambda text: outputs.say(text.replace("accumulate_grad_batches", "gradient_accumulation_steps")),
+        )
 
     def _due(self, every: int) -> bool:
         return every > 0 and self._step % every == 0

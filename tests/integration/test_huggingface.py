@@ -313,6 +313,11 @@ def test_previews_stay_out_of_what_is_pushed_to_the_hub():
     assert 'ignore_patterns=["_*"' in inspect.getsource(transformers.Trainer.push_to_hub)
 
 
+def test_advice_names_the_trainers_own_argument(capsys):
+    train()[2]._training._run.reports.console.say("Try accumulate_grad_batches=2.")
+    assert capsys.readouterr().out.endswith("Try gradient_accumulation_steps=2.\n")
+
+
 def test_it_takes_the_settings_of_the_lightning_callback_and_checks_them_at_once():
     defaults = {name: each.default for name, each in inspect.signature(PerGradCallback).parameters.items()}
     assert (

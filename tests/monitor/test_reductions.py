@@ -51,7 +51,7 @@ def test_ranks_with_unequal_numbers_of_examples_weigh_each_alike():
     for batch in batches:  # As under DDP, whose mean over 2 ranks the loss makes up for.
         own = step(net, [batch], lambda out, y: summed(out, y) * 2 / 8, reduction="step_mean")
         tables.append(tabulate(own._local, own._commit.index, "step_mean", {})[0])
-    stats = _statistics(own._commit, (0, 0), over_all_ranks(tables), None, None)
+    stats = _statistics(own._commit, (0, 0), over_all_ranks(tables), None, None, "step_mean")
     np.testing.assert_allclose(stats.norms, rows.norm(dim=1))
     np.testing.assert_allclose(stats.weights, 1 / 8)
     assert stats.layer_sq_norms.sum() == pytest.approx(rows.square().sum(1).mean().item())
