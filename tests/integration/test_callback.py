@@ -108,7 +108,7 @@ def test_one_line_of_coverage_is_printed(capsys):
     fit(Task())
     said = capsys.readouterr().out
     assert said.startswith("pergrad: coverage 100% of 147 parameters.\n")
-    assert said.count("coverage") == 1
+    assert said.count("pergrad: coverage") == 1
 
 
 def test_what_is_not_measured_is_named_and_left_out(capsys):

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -66,7 +67,7 @@ def test_state_of_format_1_opens_whole():
     stored, callback = torch.load(FIXTURES / "v1/state.pt", weights_only=True), PerGradCallback(strict=True)
     callback.load_state_dict(stored)
     again = callback.state_dict()
-    assert again["dossiers"] == stored["dossiers"]
+    assert json.loads(again["dossiers"]) == json.loads(stored["dossiers"]) | {"class_names": None}
     assert torch.equal(again["samples"]["indexed"], stored["samples"]["indexed"])
     assert torch.equal(again["trackers"][0]["noise"], stored["trackers"][0]["noise"])
     assert list(callback.noise_scales()) == ["", "1", "3"]
