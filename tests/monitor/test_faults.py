@@ -87,11 +87,11 @@ def test_a_fault_in_any_call_leaves_training_as_it_was_and_every_norm_exact_or_n
 
     if build is compiled:  # Compiling would be slow under the faults' trace function.
         with Monitor(model) as monitor:
-            assert step(monitor, is_armed=False)
+            assert all(step(monitor, is_armed=False) for _ in range(4))
     while count < (count := len(faults.failed)):
         with warnings.catch_warnings(), contextlib.redirect_stdout(None):
             warnings.simplefilter("ignore")
-            with Monitor(model, log_every_n_steps=6, sample_id=lambda _: range(3)) as monitor:
+            with Monitor(model, every_n_steps=1, log_every_n_steps=6, sample_id=lambda _: range(3)) as monitor:
                 counts = [-1] * 4
                 while counts[-4] < len(faults.failed):
                     counts.append(len(faults.failed))
