@@ -329,7 +329,7 @@ def test_paths_as_ids_can_be_told_apart(tab, logs, pattern):
     )
     for state, names, count in [
         ({}, ".mini .name", 6),
-        ({"view": "samples"}, ".samples .id", 16),
+        ({"view": "samples", "cause": "hard"}, ".samples .id", 16),
         ({"view": "samples", "cause": "all"}, "td.sample", 16),
         ({"view": "step"}, ".three td.sample", 16),
     ]:
@@ -536,6 +536,7 @@ def test_each_form_of_preview_is_drawn(tab, logs):
     assert tab(".detail .token").evaluate_all(shares) == [1, 0.5, 1, 0, 0.5]
     expect(tab(".detail .spoiled")).to_have_text([" It"])
 
+    tab.link("Show all").click()
     tab("[data-sample=boxes]").click()
     expect(tab(".detail .box")).to_have_text("cat")
     image, box = tab(".detail .mask").bounding_box(), tab(".detail .box").bounding_box()
