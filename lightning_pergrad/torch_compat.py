@@ -219,3 +219,11 @@ def graph_of_one_call(function: Callable[..., Any], like: Any, extra: int, outpu
     module: Any = torch.fx.GraphModule({}, graph)
     module.meta["dynamo_compile_id"], module._param_name_to_source = like.meta.get("dynamo_compile_id"), {}
     return module
+
+
+def behind_ddp_sink(node: Any, output: int) -> int | None:
+    """If this is the identity that DDP puts on its outputs to find unused parameters, the input of this output."""
+    if node.name() != "_DDPSinkBackward":
+        return None
+    # Outputs that are no tensors have a number, but no edge.
+    return output if output == 0 or len(node._input_metadata) == len(node.next_functions) else None

@@ -45,7 +45,7 @@ class Term(NamedTuple):
 def terms_of(loss: Tensor) -> list[Term]:
     """Those that can be read. It takes a few nodes, and never waits."""
     with torch_compat.without_function_modes():
-        return list(_terms(loss.grad_fn, (), set())) if loss.numel() == 1 else []
+        return list(_terms((loss.grad_fn, loss.output_nr), (), set())) if loss.numel() == 1 else []
 
 
 def undivided(terms: Sequence[Term]) -> Reduction | None:
@@ -96,19 +96,22 @@ def _kind(node: Any) -> str:
     return "" if node is None else str(node.name()).partition("Backward")[0]
 
 
-def _terms(node: Any, factors: tuple[tuple[Number, int], ...], seen: set[Any]) -> Iterator[Term]:
+def _terms(edge: tuple[Any, int], factors: tuple[tuple[Number, int], ...], seen: set[Any]) -> Iterator[Term]:
+    node, output = edge
+    if node is not None and (index := torch_compat.behind_ddp_sink(node, output)) is not None:
+        node, output = node.next_functions[index]
     if node is None or node in seen or len(seen) > 200:
         return
     seen.add(node)
     kind, sources = _kind(node), [source for source, _ in node.next_functions]
     if kind in _PASSING:
-        for source in sources:
-            yield from _terms(source, factors, seen)
+        for below in node.next_functions:
+            yield from _terms(below, factors, seen)
     elif kind in ("Mul", "Div"):
         # Which operand is the term, where the other is a constant.
         side = 0 if sources[1:] in ([], [None]) else 1 if kind == "Mul" and sources[0] is None else None
         if side is not None and (constant := _saved(node, ("other", "self")[side])) is not None:
-            yield from _terms(sources[side], (*factors, (constant, 1 if kind == "Mul" else -1)), seen)
+            yield from _terms(node.next_functions[side], (*factors, (constant, 1 if kind == "Mul" else -1)), seen)
     elif (how := _POOLING.get(kind) or getattr(node, "_saved_reduction", None)) and sources[0] is not None:
         shape = tuple(sources[0]._input_metadata[node.next_functions[0][1]].shape)
         elements = _saved(node, "total_weight") if kind.startswith("NllLoss") else None

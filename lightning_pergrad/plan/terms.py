@@ -180,6 +180,9 @@ class _Search:
                 self.graphs.add(self._places[node])
                 waiting += [(source, number, (node, k)) for k, source, number in _edges(node) if k in below]
                 continue
+            if (index := torch_compat.behind_ddp_sink(node, output)) is not None:
+                waiting += [(source, number, (node, k)) for k, source, number in _edges(node) if k == index]
+                continue
             if node in self._stops:
                 self.reached.add(self._places[node])
                 continue

@@ -350,3 +350,7 @@ if __name__ == "__main__":
     trainer, seen, _ = train(data=texts(16), **options)
     assert [len(last.norms) for last in seen.values()] == [8, 8]
     assert_means_over_tokens(trainer, seen)
+    (model := classifier()).accepts_loss_kwargs = True  # It ignores the count.
+    options |= {"output_dir": "other", "average_tokens_across_devices": False}
+    trainer, seen, _ = train(model=model, collate=with_classes, data=texts(16), **options)
+    oracle.assert_close(seen[2].norms, trainer.gradients(2, seen[2].sample_ids.tolist())[0].norm(dim=1), 1e-4)
