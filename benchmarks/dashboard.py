@@ -34,13 +34,15 @@ def write(folder, steps):
         monitor.step()
         reports = monitor._run.reports
         real = reports.digest().backlog[0][0]
+        queued = []
+        reports.steps.drain = lambda timeout=None: [queued.pop(0) for _ in range(len(queued))]
         for step in range(1, steps):
             # Log-normal norms, of which about 3 in 10,000 are flagged.
             norms, ids = random.lognormal(size=BATCH) / (1 + step / 5000) ** 0.5, random.integers(SAMPLES, size=BATCH)
             drawn = {"norms": norms * real.norms.mean(), "losses": norms, "ids": ids, "all_ids": ids, "own": None}
             for name in ("layer_sq_norms", "layer_variances", "layer_signals", "variance", "signal"):
                 drawn[name] = getattr(real, name) * random.uniform(0.5, 1.5, np.shape(getattr(real, name)))
-            reports.state.add(dataclasses.replace(real, serial=step << 16, step=step, **drawn), scores_samples=True)
+            queued.append(dataclasses.replace(real, serial=step << 16, step=step, **drawn))
             if step % 50 == 49:
                 reports.report()
 
