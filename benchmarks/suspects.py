@@ -151,7 +151,7 @@ def experiment(setting, seed, cached, with_peer):
     if len(wrong):
         figures[1:3] = named(table["cause"] == "label", wrong)
         figures[3] = (table["suggested_label"].to_numpy(int) == data.true_y.numpy())[wrong].mean()
-    if labs:
+    if with_peer and setting.network != "cnn" and not setting.augmented:
         dropped = table["cause"].isin(["label", "input"]), labs[1]["is_label_issue"] | labs[1]["is_outlier_issue"]
         figures[5:] = [cached(retrained)(setting, seed, np.flatnonzero(~each)) for each in dropped]
     return rows, figures

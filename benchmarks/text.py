@@ -7,6 +7,7 @@ import logging
 import random
 import tempfile
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import lightning as L
@@ -74,8 +75,10 @@ def main():
     for kind in kinds:
         own = [(rank, row) for rank, row in enumerate(table, 1) if labels[int(row["sample"])] == kind]
         ranks = ", ".join(str(rank) for rank, _ in own[:PLANTED]) + (", …" if len(own) > PLANTED else "")
-        rows.append([kind, len(own), ranks, sum(row["flags"] != "0" for _, row in own)])
-    print_table(["passages", "count", f"ranks by score, of {len(table)}", "flagged"], rows)
+        causes = Counter(row["cause"] for _, row in own if row["cause"])
+        named = ", ".join(f"{cause} {count}" for cause, count in causes.items())
+        rows.append([kind, len(own), ranks, named, sum(row["flags"] != "0" for _, row in own)])
+    print_table(["passages", "count", f"ranks by score, of {len(table)}", "causes", "flagged"], rows)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def read_samples(log_dir: Where, name: str | None = None) -> pd.DataFrame:
         path = formats.locate(find(log_dir, name, formats.SAMPLES), formats.SAMPLES)
     folder, file = (path.parent, path.name) if isinstance(path, Path) else path.rsplit("/", 1)
     # The previews beside a table that was set aside are of other samples.
-    details = runs.read_details(Path(folder)) if file == formats.SAMPLES else {"outliers": [], "samples": []}
+    details = runs.read_details(folder) if file == formats.SAMPLES else {"outliers": [], "samples": []}
     samples = sample_table.frame(_read_columns(path), details)
     samples.attrs |= {"path": str(path), "class_names": details.get("class_names")}
     return samples
@@ -165,7 +165,7 @@ def read_history(log_dir: Where, name: str | None = None) -> History:
     layers.pivot(index="step", columns="layer", values="variance")
     ```
     """
-    history = runs.read_history(Path(find(log_dir, name, formats.HISTORY)))
+    history = runs.read_history(find(log_dir, name, formats.HISTORY))
     steps, by_layer = [], []
     for optimizer, lines in history.lines.items():
         flagged = np.sort([flag.step for flag in history.flags if flag.optimizer == optimizer])

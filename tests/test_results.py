@@ -39,7 +39,7 @@ def run(ids, folder="logs", **options):
 
 
 @pytest.mark.parametrize("ids", [NUMBERS, TEXTS], ids=["19 digits", "text"])
-@pytest.mark.parametrize("folder", ["logs"])
+@pytest.mark.parametrize("folder", ["logs", "memory://logs/results"])
 def test_the_folder_gives_the_monitor_s_table_with_ids_as_they_were_given(ids, folder):
     samples = run(ids, folder := f"{folder}/{type(ids[0]).__name__}", preview=lambda e: f"é {e[1]}").samples()
     pd.testing.assert_frame_equal(read_samples(folder), samples, rtol=1e-5)
@@ -75,7 +75,7 @@ def test_under_a_subset_the_table_has_the_base_index():
 
 def test_each_kind_of_fault_in_the_digits_gets_its_cause():
     data = Digits(wrong_labels=40, unscaled=4, noisy=10, duplicates=10, stamped=18, unlabelled=3)
-    trainer([callback := PerGradCallback(strict=True)], max_epochs=14, log_every_n_steps=50).fit(Classifier(), data)
+    trainer([callback := PerGradCallback(strict=True)], max_epochs=12, log_every_n_steps=50).fit(Classifier(), data)
     causes = callback.samples().set_index("sample")["cause"]
     audit = json.loads(Path("logs/run/pergrad/details.json").read_text())["audit"]
     for cause, planted in data.faults.items():
@@ -105,7 +105,7 @@ def test_of_several_callbacks_one_must_be_named():
     assert read_samples("logs", "second")["sample"][0] == read_samples("logs/pergrad_second")["sample"][0] == "007"
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_run_opens_whole(version):
     folder = FIXTURES / f"v{version}"
     samples, stored = read_samples(folder), pd.read_csv(folder / "pergrad/samples.csv").fillna({"cause": ""})
@@ -120,7 +120,21 @@ def test_a_stored_run_opens_whole(version):
     restored, samples = (table.set_index("sample").sort_index() for table in (monitor.samples(), samples))
     same = ["relative_loss", "mean_norm", "visits", "flags", "label", "suggested_label", "confidence", "preview"]
     pd.testing.assert_frame_equal(restored[same], samples[same], rtol=1e-5)
+    pd.testing.assert_series_equal(restored["rarity"], samples["rarity"], rtol=1e-5)
     assert restored["score"].idxmax() == samples["score"].idxmax()
+
+
+def test_a_run_goes_on_from_a_state_of_format_1_and_gains_the_new_columns():
+    model, x = nn.Sequential(nn.Linear(6, 3)), torch.randn(16, 6)
+    with Monitor(model, "logs", sample_id=2, strict=True) as monitor:
+        monitor.load_state_dict(torch.load(FIXTURES / "v1/state.pt", weights_only=True))
+        with monitor.capture(batch := (x, torch.arange(16) % 3, torch.arange(16))):
+            monitor.watch(F.cross_entropy(model(x), batch[1])).backward()
+        monitor.step()
+    before, after = (read_samples(folder).set_index("sample").sort_index() for folder in (FIXTURES / "v1", "logs"))
+    assert (after["visits"].tolist(), after["label"].tolist()) == ([41] * 16, batch[1].tolist())
+    assert after["relative_loss"].tolist() == pytest.approx(before["relative_loss"].tolist(), 0.1)
+    assert after["confidence"].min() > 1 / 3 - 0.01
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 from lightning_pergrad.tracking.host_stats import Array
 
 MEANINGS = {
-    "label": "The model keeps predicting something else than its label or target.",
+    "label": "The model keeps predicting something other than its label or target.",
     "input": "Its input is not finite, or its level or texture is far from the others'.",
     "rare": "The model sees it as unlike the rest, yet fits it: a small subgroup, a shortcut or a backdoor.",
     "duplicate": "Another sample's input is nearly the same.",

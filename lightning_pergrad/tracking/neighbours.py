@@ -65,11 +65,13 @@ class Neighbours:
         if len(slots) < 2:
             return copies
         nearest, (first, middle, last) = self._search(slots)
-        # Where most inputs have many exact copies, what tells the samples apart is not in the batch's tensors.
+        # A few values that most samples share, such as one-hot labels, are not what tells the samples apart.
         if len(slots) > _REFERENCE and not np.median(last) > 0:
-            return copies
+            some = self._inputs[slots[:: 1 + len(slots) // _CHUNK]]
+            if np.linalg.matrix_rank(some) < some.shape[1]:
+                return copies
         near = first == 0
-        if len(slots) > 2 * _REFERENCE:
+        if np.count_nonzero(last) > 2 * _REFERENCE:
             # In d dimensions, chance puts a neighbour within t of the k-th about k·tᵈ of the time, and the ratio of
             # any two neighbours' distances tells d (Facco et al. 2017). Chance may name about half a sample in all.
             halving = float(np.median(middle[last > 0] / last[last > 0]))
@@ -87,7 +89,7 @@ class Neighbours:
         with tqdm(desc="pergrad: comparing samples", total=trees * len(slots), delay=2, unit_scale=True) as progress:
             for _ in range(trees):
                 for leaf in self._leaves(slots, np.arange(len(slots), dtype=np.int32), random):
-                    others, found = _nearest(torch.from_numpy(self._inputs[slots[leaf]]))
+                    others, found = _nearest(self._inputs[slots[leaf]])
                     nearest[leaf] = np.where(found[0] < distances[0, leaf], slots[leaf[others]], nearest[leaf])
                     distances[:, leaf] = np.minimum(distances[:, leaf], found)
                     progress.update(len(leaf))
@@ -143,11 +145,16 @@ def _lengthened(table: Array, size: int) -> Array:
     return longer
 
 
-def _nearest(points: Tensor) -> tuple[Array, Array]:
+def _nearest(points: Array) -> tuple[Array, Array]:
     """As `Neighbours._search`, among these points alone. Distances within rounding are zero."""
-    centred, count = (points - points.mean(0)).double(), min(_REFERENCE, len(points) - 1)
-    lengths = centred.square().sum(1)
-    squares = torch.addmm(lengths, centred, centred.T, alpha=-2).fill_diagonal_(torch.inf)
-    squares, others = squares.topk(count, largest=False)
-    distances = (squares[:, [0, (count - 1) // 2, -1]].T + lengths).clamp_(min=0).sqrt_()
-    return others[:, 0].numpy(), distances.where(distances > _ROUNDING * points.norm(dim=1), 0).numpy()
+    centred, count = points - points.mean(0), min(_REFERENCE, len(points) - 1)
+    centred /= np.abs(centred).max() or 1
+    squares = centred @ (-2 * centred.T)
+    squares += np.square(centred).sum(1)
+    np.fill_diagonal(squares, np.inf)
+    # These squares have few digits to spare, so they only choose the neighbours.
+    nearest = squares.argmin(1)
+    least = np.sort(np.partition(squares, count - 1)[:, :count])
+    others = [nearest, *((squares == least[:, [k]]).argmax(1) for k in ((count - 1) // 2, count - 1))]
+    distances = np.linalg.norm((points[others] - points).astype(float), axis=2)
+    return nearest, np.where(distances > _ROUNDING * np.linalg.norm(points.astype(float), axis=1), distances, 0)

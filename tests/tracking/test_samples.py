@@ -222,6 +222,11 @@ def test_neighbours_by_chance_are_not_copies(random, scales):
     assert len(found) <= 8
 
 
+def test_a_dataset_that_is_repeated_many_times_is_all_duplicates(random):
+    inputs = random.normal(0, 1, (60, 32))[np.arange(600) % 60]
+    assert (by_id(visit(SampleTable(), np.ones(600), input=inputs))["duplicate_of"] % 60 == np.arange(600) % 60).all()
+
+
 def test_inputs_that_do_not_tell_samples_apart_give_no_duplicates():
     assert not having("duplicate", visit(SampleTable(), np.ones(300), input=np.eye(32)[np.arange(300) % 3]))
 
