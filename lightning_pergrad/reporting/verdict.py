@@ -116,6 +116,8 @@ def _advice(line: Json) -> str:
     batch, (scale, lower, _), accumulation = line["usual_batch"], line["noise"], line.get("accumulation")
     scale = lower if math.isnan(scale) else scale
     other = advised_batch(scale, batch)
+    if other == batch and math.isnan(line["noise"][0]):
+        return "This batch is not too large. Whether a larger one would pay is not known yet."
     if other == batch:
         steps = steps_needed(scale, batch, 2 * batch)
         return f"Keep this batch size. Twice as large a batch should take {_trade(steps, 2)}."

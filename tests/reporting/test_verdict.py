@@ -77,3 +77,7 @@ def test_version_1_histories_have_a_verdict():
 def test_it_needs_no_torch():
     code = "import sys, lightning_pergrad.reporting.verdict; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
+
+
+def test_a_lower_bound_alone_never_advises_against_a_larger_batch():
+    assert "not known yet" in verdict([line((nan, 70, inf))]).advice
