@@ -34,6 +34,7 @@ class Setting(NamedTuple):
     target: int = 1
     augmented: bool = False
     seeds: int = 1
+    epochs: int = EPOCHS
 
 
 SETTINGS = {
@@ -41,6 +42,7 @@ SETTINGS = {
     "CNN": Setting("cnn", MIXED, seeds=3),
     "MLP, crops and flips": Setting("mlp", MIXED, augmented=True),
     "MLP, 20% flipped": Setting("mlp", {"flipped": 0.2, "noise": 0.02}),
+    "the same, 40 epochs": Setting("mlp", {"flipped": 0.2, "noise": 0.02}, epochs=40),
     "text": Setting("words", {"flipped": 0.1, "noise": 0.01, "duplicate": 0.02, "backdoor": 0.01}, "phrase"),
 }
 #: These run without Datalab and without training again.
@@ -62,11 +64,12 @@ def planted(setting, seed):
     return faults.plant(data, setting.shares, setting.trigger, setting.target)
 
 
-def train(setting, x, y, test=None, epochs=EPOCHS, measured=False):
+def train(setting, x, y, test=None, epochs=None, measured=False):
     """The network, its test accuracy as a mean over the last three epochs, each sample's loss, and the monitor."""
     net, accuracies, losses = faults.network(setting.network), [], torch.zeros(len(y))
     optimizer = torch.optim.Adam(net.parameters(), fused=True)
     monitor = Monitor(net, sample_id=2, strict=True) if measured else None
+    epochs = epochs or setting.epochs
     for epoch in range(epochs):
         for ids in torch.randperm(len(y)).split(BATCH):
             batch = faults.cropped_and_flipped(x[ids]) if setting.augmented else x[ids], y[ids], ids
@@ -95,7 +98,7 @@ def audit(setting, seed):
 def datalab(setting, seed, hidden):
     """Its issues by the raw inputs and by the hidden layer, with predictions from five folds.
 
-    The folds train for a third of the epochs, which keeps them from fitting the wrong labels.
+    On images the folds train for three epochs, which keeps them from fitting the wrong labels.
     """
     data = planted(setting, seed)
     probs, folds = torch.empty(len(data.y), int(data.y.max()) + 1), torch.randperm(len(data.y)) % 5
@@ -116,6 +119,14 @@ def datalab(setting, seed, hidden):
 def retrained(setting, seed, kept):
     data = planted(setting, seed)
     return train(setting, data.x[kept], data.y[kept], data.test)[1]
+
+
+def relabelled(setting, seed, table):
+    """The guide's rule: take a confident suggestion, and drop the other suspects."""
+    data, is_sure = planted(setting, seed), (table["cause"] == "label") & (table["confidence"] > 0.6)
+    labels = torch.tensor(table["suggested_label"].where(is_sure, table["label"]).to_numpy(int))
+    kept = np.flatnonzero(is_sure | ~table["cause"].isin(["label", "input", "hard"]))
+    return train(setting, data.x[kept], labels[kept], data.test)[1]
 
 
 def judge(scores, bad, clean):
@@ -147,13 +158,14 @@ def experiment(setting, seed, cached, with_peer):
             theirs = [judge(-lab[f"{name}_score"], bad, clean) for lab in labs for name in ISSUES]
         rows[kind] = ours, loss, max(theirs, key=sum, default=(np.nan, np.nan))
     wrong = np.concatenate([np.empty(0, int), *(data.planted.get(kind, []) for kind in ("flipped", "lookalike"))])
-    wrong, figures = wrong.astype(int), [(table["cause"] == "").mean(), *[np.nan] * 3, accuracy, np.nan, np.nan]
+    wrong, figures = wrong.astype(int), [(table["cause"] == "").mean(), *[np.nan] * 3, accuracy, *[np.nan] * 3]
     if len(wrong):
         figures[1:3] = named(table["cause"] == "label", wrong)
         figures[3] = (table["suggested_label"].to_numpy(int) == data.true_y.numpy())[wrong].mean()
     if with_peer and setting.network != "cnn" and not setting.augmented:
         dropped = table["cause"].isin(["label", "input"]), labs[1]["is_label_issue"] | labs[1]["is_outlier_issue"]
         figures[5:] = [cached(retrained)(setting, seed, np.flatnonzero(~each)) for each in dropped]
+        figures.insert(5, cached(relabelled)(setting, seed, table))
     return rows, figures
 
 
@@ -186,8 +198,9 @@ def main():
         "named that are wrong",
         "suggestion right",
         "accuracy",
-        "after",
-        "after Datalab",
+        "relabelled",
+        "dropped",
+        "dropped by Datalab",
     )
     print_table(["run", *header], by_setting)
 

@@ -139,7 +139,7 @@ def read_marks(path: Where) -> pd.DataFrame:
     for line, row in rows:
         cells = dict(zip(header, row, strict=False))
         key, action, label = (cells.get(name, "").strip() for name in ("sample", "action", "label"))
-        action, problem = action.lower(), None
+        action, label, problem = action.lower(), label.removesuffix(".0"), None
         if action not in _ACTIONS:
             problem = f"the action is {action!r}, and not one of {', '.join(_ACTIONS)}"
         elif action == "relabel" and not label.isdecimal():
@@ -150,6 +150,8 @@ def read_marks(path: Where) -> pd.DataFrame:
             mark = action, int(label) if action == "relabel" else None
             if marks.setdefault(_id(key if _INTEGER.fullmatch(key) else cells["sample"]), mark) != mark:
                 problem = f"sample {key} has another mark further up"
+            elif type(first := next(iter(marks))) is not type(last := next(reversed(marks))):
+                problem = f"the samples {first!r} and {last!r} are not both numbers or both text"
         if problem:
             raise ValueError(f"{path}, line {line}: {problem}.")
     actions, labels = ([mark[index] for mark in marks.values()] for index in (0, 1))

@@ -191,15 +191,15 @@ def test_reading_a_run_does_not_import_torch():
 @pytest.mark.parametrize(
     "text",
     [
-        "sample,action,label\r\n7,drop,\r\n'007,relabel,2\r\né,keep,\r\n",
-        "\ufeff\nSample; Action ;Label;note\n 7 ;Drop\n;;\n'007;relabel; 2;sure\né;keep;;\n7;drop;",
+        "sample,action,label\r\n'7,drop,\r\n'007,relabel,2\r\né,keep,\r\n",
+        "\ufeff\nSample; Action ;Label;note\n'7;Drop\n;;\n'007;relabel; 2.0;sure\né;keep;;\n'7;drop;",
     ],
 )
 def test_marks_are_read_as_they_are_downloaded_or_saved_again(text):
     Path("marks.csv").write_text(text, encoding="utf-8", newline="")
     marks = read_marks("marks.csv")
     assert marks.fillna({"label": -1}).to_numpy().tolist() == [
-        [7, "drop", -1],
+        ["7", "drop", -1],
         ["007", "relabel", 2],
         ["é", "keep", -1],
     ]
@@ -207,7 +207,13 @@ def test_marks_are_read_as_they_are_downloaded_or_saved_again(text):
 
 @pytest.mark.parametrize(
     ("row", "said"),
-    [("1,remove,", "'remove'"), ("1,relabel,", "new label"), ("4.61169E+18,drop,", "in full"), ("0,drop,", "another")],
+    [
+        ("1,remove,", "'remove'"),
+        ("1,relabel,", "new label"),
+        ("4.61169E+18,drop,", "in full"),
+        ("0,drop,", "another"),
+        ("n/a,drop,", "both"),
+    ],
 )
 def test_a_mark_that_cannot_be_applied_is_named_with_its_line(row, said):
     Path("marks.csv").write_text(f"sample,action,label\n0,keep,\n{row}\n")

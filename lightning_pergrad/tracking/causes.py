@@ -152,7 +152,9 @@ class Judge:
         self._lift = np.fmax(_quantile(errors, 0.99), 1)
         oddness, is_noisy = self._oddness(reference)
         ranks = self._ranks(reference)
-        self._noise_is_hard = bool(is_noisy.sum() >= 4 and np.quantile(ranks[is_noisy], 0.25) > 0.7)
+        # A classifier comes to know noise by heart, so less is asked of its losses.
+        least = 0.5 if (reference.labels >= 0).any() else 0.7
+        self._noise_is_hard = bool(is_noisy.sum() >= 4 and np.quantile(ranks[is_noisy], 0.25) > least)
         evidence = self._evidence(reference, oddness)[~(is_noisy & self._noise_is_hard)]
         self._enough = np.append(-np.sort(-evidence), 0)[min(int(_LIFTED * len(errors)), len(evidence))]
 

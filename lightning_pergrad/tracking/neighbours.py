@@ -77,7 +77,9 @@ class Neighbours:
             halving = float(np.median(middle[last > 0] / last[last > 0]))
             share = min(_NEAR, halving ** np.log2(2 * _REFERENCE * len(slots)))
             # One of many copies has only copies for neighbours, so no neighbourhood counts as unusually small.
-            near |= first < share * np.maximum(last, np.quantile(last, 0.1))
+            # Two inputs that are both next to nothing, such as very short texts, are near without being alike.
+            lengths = np.sqrt(np.einsum("ij,ij->i", self._inputs[: self._count], self._inputs[: self._count]))[slots]
+            near |= first < np.minimum(share * np.maximum(last, np.quantile(last, 0.1)), lengths * 2 / 3)
         copies[nearest[near]] = slots[near]
         copies[slots[near]] = nearest[near]
         return copies

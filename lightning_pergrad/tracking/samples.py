@@ -31,6 +31,8 @@ _COLUMNS: dict[str, tuple[type, float]] = {
 }
 #: A label that differs between visits, such as a place in the batch, is not the sample's.
 _CHANGING = -2
+#: After this many visits a sample's predictions weigh less and less, as the model is learning its label by heart.
+_FRESH = 10
 #: The dictionary of ids that are not small integers drops its less suspect half when it holds this many.
 _KEYED = 1 << 20
 #: Cut-offs come from about this many samples, and samples are judged this many at a time.
@@ -153,6 +155,7 @@ class SampleTable:
             return
         names = "slot", "weight", "label_prob", "rival", "rival_prob"
         slots, weights, probs, rivals, votes = (visits[name][known] for name in names)
+        weights = weights * np.minimum(1, _FRESH / self._read("visits", slots)) ** 2
         self._column("weight")[slots] += weights
         rates = weights / self._read("weight", slots)
         self._average("label_prob", slots, rates, probs)

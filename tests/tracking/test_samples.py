@@ -222,6 +222,12 @@ def test_neighbours_by_chance_are_not_copies(random, scales):
     assert len(found) <= 8
 
 
+def test_inputs_that_are_merely_small_are_not_copies(random):
+    inputs = random.normal(0, 1, (500, 32))
+    inputs[:4] *= 0.05
+    assert not having("duplicate", visit(SampleTable(), np.ones(500), input=inputs))
+
+
 def test_a_dataset_that_is_repeated_many_times_is_all_duplicates(random):
     inputs = random.normal(0, 1, (60, 32))[np.arange(600) % 60]
     assert (by_id(visit(SampleTable(), np.ones(600), input=inputs))["duplicate_of"] % 60 == np.arange(600) % 60).all()
