@@ -227,3 +227,8 @@ def behind_ddp_sink(node: Any, output: int) -> int | None:
         return None
     # Outputs that are no tensors have a number, but no edge.
     return output if output == 0 or len(node._input_metadata) == len(node.next_functions) else None
+
+
+def mark_measured(node: Any) -> None:
+    """`node` is of a graph that was made while `compiling`. Unless told, it takes some of its buffers for donated."""
+    node._forward_cls.is_measured, node._forward_cls.metadata.bw_donated_idxs = True, []

@@ -334,3 +334,15 @@ def test_a_variant_marks_for_cuda_graphs_the_inputs_that_the_users_graph_marks()
     assert_inside(mlp(), floats(), torch.compile(squares, backend=Noting()))
     assert len(static[0]) == 6
     assert static[1] == [*static[0], 7]
+
+
+def test_a_graph_that_is_retained_for_a_second_loss_adds_both_up():
+    model, (x,) = mlp(), floats()
+    want = norms_of(per_example(model, (x,), lambda m, x: m(x).square().sum((1, 2)) + m(x).sum((1, 2))))
+    network = torch.compile(lambda x: model(x), backend=Backend())
+    model.zero_grad()
+    with capture(model, x) as step:
+        out = network(x)
+        step.backward(out.square().sum((1, 2)).mean(), retain_graph=True)
+        step.backward(out.sum((1, 2)).mean())
+    assert_close(step.param_norms, want)
