@@ -1,5 +1,6 @@
 """A quick backend that counts, and steps that hold a compiled function against the eager oracle."""
 
+import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -34,6 +35,7 @@ class Backend:
 
 def step_of(model, batch, compiled, **options):
     model.zero_grad()
+    torch.manual_seed(1)  # As the oracle does, for the same dropout.
     with capture(model, batch, **options) as step:
         step.backward(compiled(model, *batch).mean())
     return step
