@@ -13,7 +13,7 @@ from lightning_pergrad.compiled.binding import Binding
 from lightning_pergrad.compiled.request import Along, Mark, Request
 from lightning_pergrad.compiled.symbols import sizes_of
 from lightning_pergrad.compiled.variant import Variant
-from lightning_pergrad.containment import surround
+from lightning_pergrad.containment import contain, surround
 from lightning_pergrad.execute.graphs import GraphClient
 from lightning_pergrad.execute.options import Options
 from lightning_pergrad.ownership.followers import Follower, followers, give_up, looking_away
@@ -72,8 +72,7 @@ class CompiledGraph:
                 self._note(args, lambda *args: function(*args)[:count])
                 results = run(measuring)
                 for follower in following:
-                    with follower.tracer.failing():
-                        found.record(follower, args, outputs[0], edges)
+                    contain(follower.tracer.fail, found.record, follower, args, outputs[0], edges)
                 return results
         self._note(args, self._module)
         return run(self._module)

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_pergrad.execute.options import Options
 from lightning_pergrad.ownership.calls import label
 from lightning_pergrad.ownership.layout import FREE, write
-from lightning_pergrad.ownership.owners import Owners, in_order, memoized
+from lightning_pergrad.ownership.owners import Owners, in_turn, memoized
 from lightning_pergrad.ownership.storages import StorageLabels, locate
 from lightning_pergrad.reasons import Reason
 
@@ -25,8 +25,7 @@ Pattern = Along | Owners
 
 @memoized
 def pattern_of(owners: Owners, size: int) -> Pattern:
-    is_regular = len(owners.dims) == 1 and np.array_equal(owners.ids.ravel(), in_order(size).ids)
-    return Along(owners.dims[0], owners.ids.ndim) if is_regular else owners
+    return Along(owners.dims[0], owners.ids.ndim) if in_turn(owners) == size else owners
 
 
 @memoized

@@ -116,6 +116,12 @@ def in_order(size: int) -> Owners:
     return Owners(np.arange(size))
 
 
+@memoized
+def in_turn(owners: Owners) -> int:
+    """The number of examples, if they share any one dimension equally and in order. Otherwise 0."""
+    return Owners(owners.ids.ravel()).in_order if len(owners.dims) == 1 else 0
+
+
 def _compact(ids: Ids) -> Ids:
     if ids.size == 0:
         return filled(NOBODY, ids.ndim)

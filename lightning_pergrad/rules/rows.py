@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_pergrad.factors.devices import on_device
-from lightning_pergrad.ownership.owners import NOBODY, Ids, Owners, memoized
+from lightning_pergrad.ownership.owners import NOBODY, Ids, Owners, in_turn, memoized
 
 #: Padding is left alone while it adds fewer elements than this.
 _SPARE = 1 << 18
@@ -52,15 +52,10 @@ class Ragged:
 
 def sort_rows(owners: Owners, shape: tuple[int, ...], size: int) -> Striped | Ragged:
     """How to arrange rows of `shape` by example. `owners` has one dimension for each of the rows'."""
-    if len(owners.dims) == 1 and _in_turn(owners) == size:  # This holds for symbolic sizes too.
+    if in_turn(owners) == size:  # This holds for symbolic sizes too.
         (dim,) = owners.dims
         return Striped(math.prod(shape[:dim]), size, math.prod(shape[dim:]) // size)
     return _sort_rows(owners, tuple(map(int, shape)), int(size))
-
-
-@memoized
-def _in_turn(owners: Owners) -> int:
-    return Owners(owners.ids.ravel()).in_order
 
 
 @memoized
