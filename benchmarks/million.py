@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from benchmarks.images import load
+from lightning_pergrad.backward.sketches import INPUTS, project
 from lightning_pergrad.reporting import sample_table
-from lightning_pergrad.stats.sketches import INPUTS, project
 from lightning_pergrad.tracking.host_stats import SKETCHES
 from lightning_pergrad.tracking.samples import SampleTable
 from tests.tracking.steps import host_stats

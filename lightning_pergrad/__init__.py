@@ -4,18 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_pergrad.api.batch_statistics import Results
     from lightning_pergrad.api.capture import Step, capture
     from lightning_pergrad.api.jacobian import jacobian
-    from lightning_pergrad.api.results import Results
     from lightning_pergrad.api.verify import Verification, VerifiedParameter, verify
     from lightning_pergrad.factors import Factor, Outer, Scattered
     from lightning_pergrad.integration.callback import PerGradCallback
     from lightning_pergrad.monitor.loop import Monitor
     from lightning_pergrad.monitor.losses import record_losses
     from lightning_pergrad.monitor.measurement import Measurement
-    from lightning_pergrad.ownership.declared import keeps_examples_apart
     from lightning_pergrad.results import read_history, read_marks, read_samples
     from lightning_pergrad.rules import Decline, Use, register_rule
+    from lightning_pergrad.tracing.declared import keeps_examples_apart
     from lightning_pergrad.tracking.noise_scale import NoiseScale
     from lightning_pergrad.tracking.outliers import Outlier
 
@@ -55,7 +55,7 @@ _HOMES = {
     "Outer": "factors",
     "Outlier": "tracking.outliers",
     "PerGradCallback": "integration.callback",
-    "Results": "api.results",
+    "Results": "api.batch_statistics",
     "Scattered": "factors",
     "Step": "api.capture",
     "Use": "rules",
@@ -63,7 +63,7 @@ _HOMES = {
     "VerifiedParameter": "api.verify",
     "capture": "api.capture",
     "jacobian": "api.jacobian",
-    "keeps_examples_apart": "ownership.declared",
+    "keeps_examples_apart": "tracing.declared",
     "record_losses": "monitor.losses",
     "read_history": "results",
     "read_marks": "results",

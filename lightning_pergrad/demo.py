@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_pergrad.execute.options import check_count
+from lightning_pergrad.backward.options import check_count
 
 
 class Digits(LightningDataModule):

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from lightning_pergrad.execute.options import check_count
+from lightning_pergrad.backward.options import check_count
 from lightning_pergrad.integration import training
 from lightning_pergrad.integration.training import Training
 from lightning_pergrad.monitor.guard import Guard

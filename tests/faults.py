@@ -5,16 +5,16 @@ import sys
 import threading
 from pathlib import Path
 
-from lightning_pergrad import containment, torch_compat
+from lightning_pergrad.base import containment, torch_internals
 
-_HOME, _AROUND = str(Path(containment.__file__).parent), containment.__file__
+_HOME, _AROUND = str(Path(containment.__file__).parents[1]), containment.__file__
 #: These only lead into the code that catches.
 _NETS = {"__torch_dispatch__", "__torch_function__", "together", "_call", "_drive", "_stop"}
 
 
 def modes():
     """Those that are on torch's stacks."""
-    return [*torch_compat.function_modes(), *torch_compat.dispatch_modes()]
+    return [*torch_internals.function_modes(), *torch_internals.dispatch_modes()]
 
 
 class Injected(Exception):

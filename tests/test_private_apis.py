@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 from torch.utils.tensorboard import SummaryWriter
 
-from lightning_pergrad import torch_compat
-from lightning_pergrad.torch_compat import SHOWS_SAVED
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.torch_internals import SHOWS_SAVED
 from tests.training import Task, loader, trainer
 
 
@@ -112,16 +112,18 @@ def test_function_modes_form_a_stack_and_can_be_switched_off():
             return func(*args, **(kwargs or {}))
 
     mode, seen = Mode(), []
-    torch_compat.push_function_mode(mode)
+    torch_internals.push_function_mode(mode)
     torch.ones(1)
-    with torch_compat.without_function_modes():
+    with torch_internals.without_function_modes():
         torch.zeros(1)
-    assert torch_compat.function_modes() == [mode]
-    assert (torch_compat.pop_function_mode(), seen) == (mode, [torch.ones])
+    assert torch_internals.function_modes() == [mode]
+    assert (torch_internals.pop_function_mode(), seen) == (mode, [torch.ones])
 
 
 def test_transforms_can_be_seen():
-    assert torch.vmap(lambda x: x * torch_compat.is_transforming())(torch.ones(1)) != torch_compat.is_transforming()
+    assert (
+        torch.vmap(lambda x: x * torch_internals.is_transforming())(torch.ones(1)) != torch_internals.is_transforming()
+    )
 
 
 def test_ddp_shows_whether_it_joins():
@@ -137,7 +139,7 @@ def test_a_writer_forgets_its_files_when_all_writers_is_cleared():
 
 
 def test_every_private_name_is_there():
-    assert torch_compat.missing() == []
+    assert torch_internals.missing() == []
 
 
 def test_compiled_code_is_marked():
@@ -168,7 +170,7 @@ def test_tensorboard_keeps_only_a_sample_of_each_tag(kind, kept):
 
 
 def test_the_compilers_wrappers_set_its_callback_once_on_the_way_in_and_once_on_the_way_out(monkeypatch):
-    frames, calls = torch_compat.dynamo().eval_frame, []
+    frames, calls = torch_internals.dynamo().eval_frame, []
     original = frames._maybe_set_eval_frame
 
     def noting(callback):

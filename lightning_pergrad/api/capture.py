@@ -8,14 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_pergrad import torch_compat
-from lightning_pergrad.api.results import LayerResults, Request, Results
-from lightning_pergrad.batch.description import Batch, BatchFormat, Examples
-from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.execute.flat import FlatShard
-from lightning_pergrad.execute.history import ModelHistory
-from lightning_pergrad.execute.model import MeasuredModel
-from lightning_pergrad.execute.options import (
+from lightning_pergrad.api.batch_statistics import LayerResults, Request, Results
+from lightning_pergrad.backward.options import (
     DEFAULT_MAX_BYTES,
     Options,
     Reduction,
@@ -23,9 +17,15 @@ from lightning_pergrad.execute.options import (
     check_reduction,
     in_bytes,
 )
-from lightning_pergrad.execute.parameters import Model, contents, layer_of
-from lightning_pergrad.execute.result import BatchResult
-from lightning_pergrad.execute.session import Session
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.batch.description import Batch, BatchFormat, Examples
+from lightning_pergrad.batch.reading import read_batch
+from lightning_pergrad.engine.flat_shards import FlatShard
+from lightning_pergrad.engine.history import ModelHistory
+from lightning_pergrad.engine.model import MeasuredModel
+from lightning_pergrad.engine.parameters import Model, contents, layer_of
+from lightning_pergrad.engine.result import BatchResult
+from lightning_pergrad.engine.session import Session
 
 #: By model, or for a dict of tensors by its first.
 _histories = WeakIdKeyDictionary()
@@ -50,7 +50,7 @@ class Step(Results):
             refuse_too_large(tensors, batch.size, options.max_bytes)
         key = model if isinstance(model, nn.Module) else next(iter(tensors.values()), self)
         if (history := _histories.get(key)) is None:
-            torch_compat.require()
+            torch_internals.require()
             history = _histories[key] = ModelHistory()
         history.checks.read(wait=False)
         self._model = MeasuredModel(model, tensors)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pergrad.api.capture import refuse_too_large
+from lightning_pergrad.backward.options import DEFAULT_MAX_BYTES, Options, check_count
+from lightning_pergrad.base.containers import batch_size_of
 from lightning_pergrad.batch.description import describe
-from lightning_pergrad.batch.structure import batch_size_of
-from lightning_pergrad.execute.options import DEFAULT_MAX_BYTES, Options, check_count
-from lightning_pergrad.execute.parameters import contents, gradients_aside
-from lightning_pergrad.execute.session import Session, one_session
-from lightning_pergrad.factors.base import wide_dtype
+from lightning_pergrad.engine.parameters import contents, gradients_aside
+from lightning_pergrad.engine.session import Session, one_session
+from lightning_pergrad.factors.factor import wide_dtype
 
 
 def jacobian(model: nn.Module, inputs: Any, *, max_bytes: int = DEFAULT_MAX_BYTES) -> dict[str, Tensor]:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pergrad.base.containers import nodes_in
 from lightning_pergrad.batch.description import Batch, Claims, rows_of
 from lightning_pergrad.batch.origin import HostValues
-from lightning_pergrad.batch.structure import nodes_in
-from lightning_pergrad.ownership.owners import NOBODY, Ids
+from lightning_pergrad.tracing.owners import NOBODY, Ids
 
 
 def read_bags(data: Any, size: int | None, values: HostValues) -> Batch | None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_pergrad.batch.structure import children, is_plain_list, nodes_in, rebuilt, tensors_in
-from lightning_pergrad.ownership.owners import Ids, Owners, in_order
+from lightning_pergrad.base.containers import children, is_plain_list, nodes_in, rebuilt, tensors_in
+from lightning_pergrad.tracing.owners import Ids, Owners, in_order
 
 Examples = Callable[[Any], Any] | None
 #: Gives one example's part of something in a batch.

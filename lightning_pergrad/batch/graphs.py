@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lightning_pergrad.base.containers import children, is_graph, rebuilt
 from lightning_pergrad.batch.description import Claims, Field, has_rows, rows_of
 from lightning_pergrad.batch.origin import HostValues
-from lightning_pergrad.batch.structure import children, is_graph, rebuilt
-from lightning_pergrad.ownership.owners import Ids, Owners
+from lightning_pergrad.tracing.owners import Ids, Owners
 
 ONE_GRAPH = (
     "The batch is one graph, or a sample from one. Its nodes exchange messages and have no gradients of their own, so "

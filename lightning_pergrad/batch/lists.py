@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pergrad.base.containers import children, is_graph, tensors_in
 from lightning_pergrad.batch.description import Batch, Claims, Field, Form, has_rows
-from lightning_pergrad.batch.structure import children, is_graph, tensors_in
-from lightning_pergrad.ownership.owners import Owners
+from lightning_pergrad.tracing.owners import Owners
 
 
 def read_lists(data: Any, dim: int, size: int | None, form: Form | None) -> Batch | None:

@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_pergrad.base.containers import Path, nodes_in
 from lightning_pergrad.batch.description import LISTED, Batch, Form
-from lightning_pergrad.batch.structure import Path, nodes_in
-from lightning_pergrad.ownership.owners import Ids
+from lightning_pergrad.tracing.owners import Ids
 
 
 class UnknownIds(Exception):

@@ -10,11 +10,11 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_pergrad.base.containers import batch_size_of, children, is_graph, snapshot
 from lightning_pergrad.batch import bags, graphs, lists, sequences
 from lightning_pergrad.batch.description import LISTED, Batch, BatchFormat, Claims, Cut, Field, Form, describe
 from lightning_pergrad.batch.origin import HostValues, Origin, name_of
-from lightning_pergrad.batch.structure import batch_size_of, children, is_graph, snapshot
-from lightning_pergrad.ownership.owners import NOBODY, Owners, in_order
+from lightning_pergrad.tracing.owners import NOBODY, Owners, in_order
 
 _UNKNOWN = Origin()
 

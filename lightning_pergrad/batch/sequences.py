@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_pergrad.base.containers import nodes_in
 from lightning_pergrad.batch.description import Batch, Claims, Field, has_rows, rows_of
 from lightning_pergrad.batch.origin import HostValues
-from lightning_pergrad.batch.structure import nodes_in
-from lightning_pergrad.ownership.owners import NOBODY, Ids, Owners
+from lightning_pergrad.tracing.owners import NOBODY, Ids, Owners
 
 IGNORED = -100
 _POSITIONS = "position_ids"

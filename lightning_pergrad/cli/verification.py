@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from torch import Tensor
 
 from lightning_pergrad.api.verify import Verification, compare
+from lightning_pergrad.base.containers import map_batch
 from lightning_pergrad.batch.description import describe
-from lightning_pergrad.batch.structure import map_batch
 from lightning_pergrad.monitor.batches import BatchReader
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.monitor.settings import Settings

@@ -6,16 +6,16 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_pergrad import torch_compat
+from lightning_pergrad.backward.handover import GraphCall
+from lightning_pergrad.base import torch_internals
 from lightning_pergrad.compiled import parcel, symbols
 from lightning_pergrad.compiled.request import owners_of
 from lightning_pergrad.compiled.variant import Variant
-from lightning_pergrad.execute.handover import GraphCall
-from lightning_pergrad.ownership.counts import Count
-from lightning_pergrad.ownership.followers import Follower
-from lightning_pergrad.ownership.owners import in_order
-from lightning_pergrad.ownership.records import NodeRecord
-from lightning_pergrad.ownership.tracer import base_id
+from lightning_pergrad.tracing.counts import Count
+from lightning_pergrad.tracing.followers import Follower
+from lightning_pergrad.tracing.owners import in_order
+from lightning_pergrad.tracing.records import NodeRecord
+from lightning_pergrad.tracing.tracer import base_id
 
 
 class Binding:
@@ -78,7 +78,7 @@ class Binding:
         node = results[-1].grad_fn
         if variant.edges is None:
             variant.edges = {edges[edge]: index for index, edge in enumerate(node.next_functions) if edge in edges}
-            torch_compat.mark_measured(node)
+            torch_internals.mark_measured(node)
         edge_of, own = variant.edges, {k: each.output_nr for k, each in enumerate(outputs) if _is_of(node, each)}
         reads = tuple([(edge_of[position], owners_of(pattern, size)) for position, pattern in effect.reads])
         terms = tuple([(own[k], tuple([edge_of[each] for each in below])) for k, below in effect.terms if k in own])

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_pergrad.backward.accumulator import NormAccumulator
+from lightning_pergrad.base.torch_internals import hint
 from lightning_pergrad.compiled.request import Request
-from lightning_pergrad.execute.accumulator import NormAccumulator
 from lightning_pergrad.factors import Computed, Dense, Factor, Scattered, Summed
-from lightning_pergrad.torch_compat import hint
 
 #: A graph whose factors are this small exports them all, for checks and for uses that nobody has announced.
 _SPARE_BYTES = 1 << 20

@@ -7,21 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_pergrad import torch_compat
-from lightning_pergrad.compiled.graph import CompiledGraph
-from lightning_pergrad.containment import contain
-from lightning_pergrad.ownership.followers import give_up
-from lightning_pergrad.ownership.guard import hide_guards
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.containment import contain
+from lightning_pergrad.compiled.wrapper import CompiledGraph
+from lightning_pergrad.tracing.followers import give_up
+from lightning_pergrad.tracing.guard import hide_guards
 
 #: The files whose wrappers and hooks end up inside a user's model, and must not break its graph.
-_TRACEABLE = ("declared.py", "layers.py")
+_TRACEABLE = ("declared.py", "layer_hooks.py")
 _thread = threading.local()
 
 
 @functools.cache
 def install() -> None:
     """From now on, each graph that is compiled can be measured. Those from before are compiled again."""
-    dynamo = torch_compat.dynamo()
+    dynamo = torch_internals.dynamo()
     compile_graph, set_callback = dynamo.OutputGraph.call_user_compiler, dynamo.eval_frame._maybe_set_eval_frame
 
     def call_user_compiler(output: Any, module: Any, inputs: list[Any]) -> Any:
@@ -56,7 +56,7 @@ def install() -> None:
 
 
 def _compile(compile_plain: Callable[..., Any], backend: Any, module: Any, inputs: list[Any], **options: Any) -> Any:
-    counts = torch_compat.dynamo().counters["aot_autograd"]
+    counts = torch_internals.dynamo().counters["aot_autograd"]
     before, plain = counts["total"], compile_plain(module, inputs, **options)
     # Any other backend leaves the operators and their autograd nodes where the tracer sees them.
     return CompiledGraph(module, plain, functools.partial(backend, **options)) if counts["total"] > before else plain

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_pergrad.ownership.tracer import base_id
+from lightning_pergrad.tracing.tracer import base_id
 
 
 class Flow(NamedTuple):

@@ -9,25 +9,25 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_pergrad.backward.backward_pass import BackwardPass, PassContext
+from lightning_pergrad.backward.handover import GraphResults
+from lightning_pergrad.backward.losses import count_parts
+from lightning_pergrad.backward.saved import peeking
+from lightning_pergrad.backward.uses import FactorMaker
+from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable
+from lightning_pergrad.base.torch_internals import hint
 from lightning_pergrad.compiled.collector import Collector
 from lightning_pergrad.compiled.flow import Flow, FlowFinder
 from lightning_pergrad.compiled.parcel import Parcel
 from lightning_pergrad.compiled.request import Along, Mark, Pattern, Request, holds_at_any_size, pattern_of
-from lightning_pergrad.execute.backward import BackwardPass, PassContext
-from lightning_pergrad.execute.handover import GraphResults
-from lightning_pergrad.execute.losses import count_parts
-from lightning_pergrad.execute.saved import peeking
-from lightning_pergrad.execute.uses import FactorMaker
-from lightning_pergrad.ownership.owners import Owners
-from lightning_pergrad.ownership.tracer import Tracer, base_id
 from lightning_pergrad.plan.cache import Analysis
-from lightning_pergrad.plan.graph import Graph, Root, Topology, walk
-from lightning_pergrad.plan.groups import Grouping
+from lightning_pergrad.plan.grouping import Grouping
 from lightning_pergrad.plan.plan import make_plan
 from lightning_pergrad.plan.roles import Role, Roles, assign_roles
 from lightning_pergrad.plan.terms import TermPlan, plan_terms
-from lightning_pergrad.reasons import Cause, Reason, Unmeasurable
-from lightning_pergrad.torch_compat import hint
+from lightning_pergrad.plan.topology import Graph, Root, Topology, walk
+from lightning_pergrad.tracing.owners import Owners
+from lightning_pergrad.tracing.tracer import Tracer, base_id
 
 
 class Effect(NamedTuple):

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pergrad.base.torch_internals import hint
 from lightning_pergrad.factors import Factor
-from lightning_pergrad.torch_compat import hint
 
 #: Tensors up to this size share a sink, as each input costs the host more than copying them costs the device.
 _SMALL_BYTES = 1 << 16

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_pergrad.execute.options import Options
-from lightning_pergrad.ownership.calls import label
-from lightning_pergrad.ownership.layout import FREE, write
-from lightning_pergrad.ownership.owners import Owners, in_turn, memoized
-from lightning_pergrad.ownership.storages import StorageLabels, locate
-from lightning_pergrad.reasons import Reason
+from lightning_pergrad.backward.options import Options
+from lightning_pergrad.base.reasons import Reason
+from lightning_pergrad.tracing.calls import label
+from lightning_pergrad.tracing.layout import FREE, write
+from lightning_pergrad.tracing.owners import Owners, in_turn, memoized
+from lightning_pergrad.tracing.storages import StorageLabels, locate
 
 
 class Along(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pergrad import torch_compat
+from lightning_pergrad.base import torch_internals
 
 #: Methods are chosen at the first sizes, and serve sizes up to this many times those, or up to this number.
 _GROWTH, _SHORT = 8, 512
@@ -23,7 +23,7 @@ class Symbols:
     """Stand-ins for `args`, of which `dynamic` has the dimensions that may change, by position."""
 
     def __init__(self, args: Sequence[Any], dynamic: Mapping[int, frozenset[int]]) -> None:
-        dynamo = self._dynamo = torch_compat.dynamo()
+        dynamo = self._dynamo = torch_internals.dynamo()
         self._shapes = dynamo.ShapeEnv()
         self._mode = dynamo.FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self._first = sizes_of(args, dynamic)

@@ -1,9 +1,9 @@
 """Compact forms of a batch of per-example gradients, and the kernels that reduce them."""
 
-from lightning_pergrad.factors.base import Factor, Fusable, squared_norm, widen
 from lightning_pergrad.factors.combined import Sum, combine
 from lightning_pergrad.factors.conv import Conv, ConvGeometry
 from lightning_pergrad.factors.dense import Computed, Dense, RankOne, Summed
+from lightning_pergrad.factors.factor import Factor, Fusable, squared_norm, widen
 from lightning_pergrad.factors.outer import Outer
 from lightning_pergrad.factors.scattered import Scattered
 from lightning_pergrad.factors.views import Folded, Partitioned, Placed, Scaled, permute

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.base import Factor, add_up
+from lightning_pergrad.base.torch_internals import hint
 from lightning_pergrad.factors.conv import Conv
 from lightning_pergrad.factors.dense import Dense, RankOne, Summed
+from lightning_pergrad.factors.factor import Factor, add_up
 from lightning_pergrad.factors.outer import Outer
 from lightning_pergrad.factors.scattered import Scattered
 from lightning_pergrad.factors.views import Partitioned, Placed, Scaled
-from lightning_pergrad.torch_compat import hint
 
 
 class Sum(Factor):

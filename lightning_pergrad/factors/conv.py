@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_pergrad.factors.base import Fusable, add_up, join, row_sq_norms, spans, widen
 from lightning_pergrad.factors.devices import HALF, with_triton
+from lightning_pergrad.factors.factor import Fusable, add_up, join, row_sq_norms, spans, widen
 from lightning_pergrad.factors.outer import Outer, product
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.base import Factor, cut, join, row_sq_norms, spans, squared_norm, wide_dtype, widen
 from lightning_pergrad.factors.devices import with_triton
+from lightning_pergrad.factors.factor import Factor, cut, join, row_sq_norms, spans, squared_norm, wide_dtype, widen
 
 
 class Dense(Factor):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from lightning_pergrad import torch_compat
+from lightning_pergrad.base import torch_internals
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
 def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device multiplies half-precision matrices into a single-precision one. Older GPUs do not."""
     try:
-        with torch_compat.without_dispatch_modes():  # A fake tensor would answer for any device.
+        with torch_internals.without_dispatch_modes():  # A fake tensor would answer for any device.
             probe = torch.zeros(1, 8, 8, dtype=dtype, device=device)
             torch.ops.aten.bmm.dtype(probe, probe, torch.float32)
     except (AttributeError, RuntimeError):

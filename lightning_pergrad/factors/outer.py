@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.base import Fusable, add_up, cut, join, row_norms, row_sq_norms, spans, widen
+from lightning_pergrad.base.torch_internals import hint
 from lightning_pergrad.factors.devices import HALF, costs, has_wide_products, is_for_compiler, with_triton
-from lightning_pergrad.torch_compat import hint
+from lightning_pergrad.factors.factor import Fusable, add_up, cut, join, row_norms, row_sq_norms, spans, widen
 
 #: Terms that nearly cancel, as in a finite difference, need twice the digits in a Gram matrix. Up to this many
 #: positions they come at no cost worth counting.

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.base import Factor, add_up, cut, join, row_sq_norms, spans, widen
+from lightning_pergrad.base.torch_internals import hint
+from lightning_pergrad.factors.factor import Factor, add_up, cut, join, row_sq_norms, spans, widen
 from lightning_pergrad.factors.outer import Outer, product
-from lightning_pergrad.torch_compat import hint
 
 
 class Scattered(Factor):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.base import Factor, add_up
 from lightning_pergrad.factors.devices import on_device
+from lightning_pergrad.factors.factor import Factor, add_up
 from lightning_pergrad.factors.outer import Outer
 
 

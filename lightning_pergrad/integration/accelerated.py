@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from lightning_pergrad.base.containers import tensors_in
 from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
-from lightning_pergrad.batch.structure import tensors_in
 from lightning_pergrad.integration.loaders import Tapped, tap, why_untapped
 from lightning_pergrad.reporting.loggers import class_names
 

@@ -8,9 +8,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_pergrad import torch_compat
+from lightning_pergrad.backward.options import Reduction
+from lightning_pergrad.base import torch_internals
 from lightning_pergrad.batch.description import Examples
-from lightning_pergrad.execute.options import Reduction
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.driver import Driver
 from lightning_pergrad.integration.identity import SampleIdTracker
@@ -186,7 +186,7 @@ class PerGradCallback(_EitherCallback):
             self._folder = outputs.folder
             self._driver = Driver(trainer, run, self._ids)
 
-    @torch_compat.not_compiled
+    @torch_internals.not_compiled
     def _drive(self, method: Callable[..., None], *arguments: Any) -> None:
         if self._driver is not None:
             with self._driver.run.together():

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_pergrad.base.containers import is_plain_list, map_batch, nodes_in
 from lightning_pergrad.batch.description import Batch, BatchFormat, Form
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.batch.sequences import IGNORED
-from lightning_pergrad.batch.structure import is_plain_list, map_batch, nodes_in
 from lightning_pergrad.integration.rewinding import rewound
 
 Collate = Callable[[Any], Any]

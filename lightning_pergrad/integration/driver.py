@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lightning_pergrad import torch_compat
+from lightning_pergrad.base import torch_internals
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.identity import SampleIdTracker, base_indices
 from lightning_pergrad.integration.pulls import Pulls, takes_iterator
@@ -128,7 +128,7 @@ class Driver:
 
     def _is_own_step(self, optimizer: Optimizer) -> bool:
         """Not one that another optimizer's step encloses, that a backward pass's hook takes, or of another model."""
-        return not self._depth and torch_compat.running_pass() < 0 and self._number(optimizer) is not None
+        return not self._depth and torch_internals.running_pass() < 0 and self._number(optimizer) is not None
 
     def _enter_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The optimizer's own arithmetic is not worth tracing, but a closure's forward pass is."""

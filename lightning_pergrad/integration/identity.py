@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
+from lightning_pergrad.base.containers import Path, snapshot
 from lightning_pergrad.batch.description import Batch, BatchFormat
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.batch.structure import Path, snapshot
 from lightning_pergrad.compiled.dynamo import install
 from lightning_pergrad.integration.collation import content_id
 from lightning_pergrad.integration.loaders import RUNNING, Tapped, tap, why_untapped
 from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.monitor.guard import Guard
-from lightning_pergrad.ownership.layout import FREE
-from lightning_pergrad.ownership.owners import NOBODY
-from lightning_pergrad.ownership.tracer import Tracer
+from lightning_pergrad.tracing.layout import FREE
+from lightning_pergrad.tracing.owners import NOBODY
+from lightning_pergrad.tracing.tracer import Tracer
 from lightning_pergrad.tracking.host_stats import Array
 
 _IDENTIFY = "identify samples"

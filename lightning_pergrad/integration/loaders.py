@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from lightning_pergrad.backward.sandbox import streams_rewound
+from lightning_pergrad.base.containers import snapshot
+from lightning_pergrad.base.containment import contain, surround
+from lightning_pergrad.base.reasons import first_line
 from lightning_pergrad.batch.description import BatchFormat, Form
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.batch.structure import snapshot
-from lightning_pergrad.containment import contain, surround
-from lightning_pergrad.execute.sandbox import streams_rewound
 from lightning_pergrad.integration.collation import Collate, OrderCheck, collated_alone, content_id, only_example
-from lightning_pergrad.reasons import first_line
 
 RUNNING = "the loader was already running, or its batch could not be followed"
 _STOCK = ("torch.", "torchdata.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_pergrad import torch_compat
+from lightning_pergrad.base import torch_internals
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.monitor.guard import MEASURE
 from lightning_pergrad.monitor.run import Run
@@ -37,7 +37,7 @@ class Pulls:
     def add(self, batch: Any) -> None:
         if not self._is_due:
             return
-        if self._pulled and torch_compat.next_node_number() != self._node_number:
+        if self._pulled and torch_internals.next_node_number() != self._node_number:
             self._is_due = False
             self.run.skip()
             raise ValueError(
@@ -50,7 +50,7 @@ class Pulls:
         else:
             parts = tuple(((number,), origin) for number, origin in enumerate(origins))
             self.run.begin(batches, Origin(parts=parts, unequal=True, named=False), self._optimizers)
-        self._node_number = torch_compat.next_node_number()
+        self._node_number = torch_internals.next_node_number()
 
 
 class _Iterator:

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pergrad.backward.sandbox import streams_rewound
 from lightning_pergrad.batch.origin import UnknownIds
-from lightning_pergrad.execute.sandbox import streams_rewound
 
 #: The search goes through this many objects, nearest first. A longer container is only watched for growth.
 _OBJECTS, _LONG = 400, 256

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from lightning_pergrad.containment import OnError, surround
+from lightning_pergrad.base.containment import OnError, surround
 
 
 class Shadow:

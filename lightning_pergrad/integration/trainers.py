@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from lightning_pergrad import torch_compat
+from lightning_pergrad.base import torch_internals
 from lightning_pergrad.monitor import models
 from lightning_pergrad.monitor.guard import WRITE, Guard
 from lightning_pergrad.reporting.files import Folder
@@ -32,9 +32,11 @@ def lack(trainer: Any) -> str | None:
         except AttributeError:
             lacking.append(f"Trainer.{path}")
     if lacking:
-        return torch_compat.describe_lack(f"Lightning {lightning.__version__}", lacking)
+        return torch_internals.describe_lack(f"Lightning {lightning.__version__}", lacking)
     return (
-        torch_compat.describe_lack(f"torch {torch.__version__}", names) if (names := torch_compat.missing()) else None
+        torch_internals.describe_lack(f"torch {torch.__version__}", names)
+        if (names := torch_internals.missing())
+        else None
     )
 
 

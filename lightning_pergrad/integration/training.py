@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pergrad.execute.options import Reduction
+from lightning_pergrad.backward.options import Reduction
 from lightning_pergrad.integration.accelerated import BatchOrigins
 from lightning_pergrad.integration.identity import base_indices
 from lightning_pergrad.integration.reporters import TrainerReporters

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_pergrad.execute.options import Reduction
-from lightning_pergrad.execute.parameters import layer_of
+from lightning_pergrad.backward.options import Reduction
+from lightning_pergrad.base.reasons import Cause, Reason
+from lightning_pergrad.engine.parameters import layer_of
 from lightning_pergrad.monitor import scatter
 from lightning_pergrad.monitor.losses import loss_statistics
 from lightning_pergrad.monitor.parameters import ParameterIndex
 from lightning_pergrad.monitor.rank_step import RankStep
 from lightning_pergrad.monitor.ranks import Ranks
 from lightning_pergrad.monitor.tables import ByExample, ByLayer, RankTables, count_elements, over_all_ranks, tabulate
-from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.stats import moments
 from lightning_pergrad.tracking.host_stats import Array, Coverage, HostStats, NoiseSample
 

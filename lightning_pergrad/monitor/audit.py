@@ -4,7 +4,7 @@ import operator
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from lightning_pergrad.execute.options import check_count
+from lightning_pergrad.backward.options import check_count
 from lightning_pergrad.reporting import sample_table
 from lightning_pergrad.reporting.files import Folder
 from lightning_pergrad.tracking.neighbours import LIMIT

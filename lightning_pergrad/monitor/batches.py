@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_pergrad.base.containers import is_graph, is_plain_list, nodes_in, tensors_in
 from lightning_pergrad.batch import graphs, sequences
 from lightning_pergrad.batch.description import LISTED, Batch, Form
 from lightning_pergrad.batch.origin import HostValues, Origin, UnknownIds, for_documents
 from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.batch.structure import is_graph, is_plain_list, nodes_in, tensors_in
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.monitor.settings import Settings
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lightning_pergrad.execute.graphs import GraphHistory
+from lightning_pergrad.compiled.client import GraphHistory
 from lightning_pergrad.monitor.ranks import Ranks
 
 

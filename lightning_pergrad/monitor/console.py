@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from lightning_pergrad.base.reasons import Cause
 from lightning_pergrad.monitor.guard import WRITE, Guard
-from lightning_pergrad.reasons import Cause
 from lightning_pergrad.reporting import messages
 from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.reporting.reporter import Outputs

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.batch.structure import nodes_in
-from lightning_pergrad.execute.parameters import layer_of
+from lightning_pergrad.base.containers import nodes_in
+from lightning_pergrad.engine.parameters import layer_of
 from lightning_pergrad.monitor import vocabulary
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.monitor.settings import Settings

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from lightning_pergrad.reasons import first_line
+from lightning_pergrad.base.reasons import first_line
 
 T = TypeVar("T")
 MEASURE, TRACK, WRITE = "measure a step", "keep its statistics", "write its logs"

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from lightning_pergrad.backward.options import Reduction, check_count
 from lightning_pergrad.batch.description import Examples
 from lightning_pergrad.batch.origin import Origin
-from lightning_pergrad.execute.options import Reduction, check_count
 from lightning_pergrad.monitor import audit, models
 from lightning_pergrad.monitor.guard import WRITE, Guard
 from lightning_pergrad.monitor.measurement import Measurement

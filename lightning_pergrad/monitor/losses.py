@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.execute.result import BatchResult
+from lightning_pergrad.base.reasons import Cause, Reason
+from lightning_pergrad.engine.result import BatchResult
 from lightning_pergrad.plan.terms import Remainder
-from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.tracking.host_stats import Array
 
 #: The micro-batches that are on their way through a model.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.execute.tables import on_one_device
+from lightning_pergrad.backward.named_rows import on_one_device
 from lightning_pergrad.monitor.assembly import Assembler, Commit
 from lightning_pergrad.monitor.losses import losses_on_device
 from lightning_pergrad.tracking.host_stats import Array, HostStats

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pergrad.backward.options import Reduction
 from lightning_pergrad.batch.description import Batch
-from lightning_pergrad.execute.options import Reduction
-from lightning_pergrad.execute.result import BatchResult
-from lightning_pergrad.execute.session import Session
-from lightning_pergrad.factors.base import wide_dtype
+from lightning_pergrad.engine.result import BatchResult
+from lightning_pergrad.engine.session import Session
+from lightning_pergrad.factors.factor import wide_dtype
 from lightning_pergrad.monitor.batches import Ids
 from lightning_pergrad.monitor.evidence import Examiner
 from lightning_pergrad.monitor.losses import RUNNING

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from lightning_pergrad.containment import contain
-from lightning_pergrad.reasons import first_line
+from lightning_pergrad.base.containment import contain
+from lightning_pergrad.base.reasons import first_line
 
 T = TypeVar("T")
 #: Ranks that train together are never this far apart.

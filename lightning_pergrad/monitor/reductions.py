@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_pergrad import torch_compat
-from lightning_pergrad.execute.options import Reduction
+from lightning_pergrad.backward.options import Reduction
+from lightning_pergrad.base import torch_internals
 
 #: As torch numbers the reductions of its losses.
 _MEAN, _SUM = 1, 2
@@ -44,7 +44,7 @@ class Term(NamedTuple):
 
 def terms_of(loss: Tensor) -> list[Term]:
     """Those that can be read. It takes a few nodes, and never waits."""
-    with torch_compat.without_function_modes():
+    with torch_internals.without_function_modes():
         return list(_terms((loss.grad_fn, loss.output_nr), (), set())) if loss.numel() == 1 else []
 
 
@@ -59,7 +59,7 @@ def undivided(terms: Sequence[Term]) -> Reduction | None:
 
 def is_quotient(loss: Tensor, dividend: Tensor) -> bool:
     """Whether `loss` is `dividend` over a constant."""
-    with torch_compat.without_function_modes():
+    with torch_internals.without_function_modes():
         node: Any = loss.grad_fn
         return _kind(node) == "Div" and [source for source, _ in node.next_functions if source] == [dividend.grad_fn]
 
@@ -98,7 +98,7 @@ def _kind(node: Any) -> str:
 
 def _terms(edge: tuple[Any, int], factors: tuple[tuple[Number, int], ...], seen: set[Any]) -> Iterator[Term]:
     node, output = edge
-    if node is not None and (index := torch_compat.behind_ddp_sink(node, output)) is not None:
+    if node is not None and (index := torch_internals.behind_ddp_sink(node, output)) is not None:
         node, output = node.next_functions[index]
     if node is None or node in seen or len(seen) > 200:
         return
@@ -128,7 +128,7 @@ def _is_weighted(node: Any) -> bool:
 def _saved(node: Any, name: str) -> Number | None:
     """`None` if it was packed: unpacking may run a checkpoint's forward pass again."""
     raw = getattr(node, f"_raw_saved_{name}", None)
-    if raw is not None and not (torch_compat.SHOWS_SAVED and raw.unpack_hook is None):
+    if raw is not None and not (torch_internals.SHOWS_SAVED and raw.unpack_hook is None):
         return None
     value: Number | None = getattr(node, f"_saved_{name}", None)
     return value

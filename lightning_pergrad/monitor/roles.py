@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_pergrad.base.containers import Path, children
 from lightning_pergrad.batch.description import Batch
-from lightning_pergrad.batch.structure import Path, children
 from lightning_pergrad.reporting.previews import Roles
 
 _NOTHING: frozenset[Path] = frozenset()

@@ -9,15 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pergrad import torch_compat
+from lightning_pergrad.backward.options import Options, Reduction
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.containers import map_batch
+from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.batch.origin import Origin
-from lightning_pergrad.batch.structure import map_batch
-from lightning_pergrad.execute.history import ModelHistory
-from lightning_pergrad.execute.model import MeasuredModel
-from lightning_pergrad.execute.options import Options, Reduction
-from lightning_pergrad.execute.parameters import contents
-from lightning_pergrad.execute.session import Session
+from lightning_pergrad.engine.history import ModelHistory
+from lightning_pergrad.engine.model import MeasuredModel
+from lightning_pergrad.engine.parameters import contents
+from lightning_pergrad.engine.session import Session
 from lightning_pergrad.monitor import models, reductions, scatter
 from lightning_pergrad.monitor.assembly import Commit, Key, local_coverage
 from lightning_pergrad.monitor.batches import BatchReader
@@ -34,7 +35,6 @@ from lightning_pergrad.monitor.saving import save_batches
 from lightning_pergrad.monitor.settings import Settings
 from lightning_pergrad.monitor.skipping import Skipper
 from lightning_pergrad.monitor.window import AccumulationWindow
-from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.reporting.interval import Interval
 from lightning_pergrad.reporting.reporter import Outputs
 from lightning_pergrad.stats.inputs import summarise
@@ -120,7 +120,7 @@ class Run:
                 features=origin is not None or self.settings.sample_id is not None,
             )
             session = Session(self._measured, self._history, size, options, tensors, self._window)
-            with torch_compat.measuring():
+            with torch_internals.measuring():
                 for earlier in self._window.pending[-1:]:
                     earlier.shrink()
                 micro = MicroBatch(session, described, self._note(described, origin), self.reports.examiner)
@@ -206,7 +206,7 @@ class Run:
         """`optimizer` steps on the gradients as they are. Without an `index`, they are only forgotten."""
         if self._is_empty:
             self.end()
-        with self.guard(MEASURE, self._fail), torch_compat.measuring():
+        with self.guard(MEASURE, self._fail), torch_internals.measuring():
             step = self._window.take(self._index.trained_by(None if optimizer is None else [optimizer]))
             if index is not None:
                 self._collected[index, Counter(key[0] for key in self._collected)[index]] = step
@@ -221,7 +221,7 @@ class Run:
         self.reports.steps.add(commit)
         if logs or self._commits == 1 or (self.ranks.count == 1 and self._history.graphs.refusal):
             self.cadence.review(self._history.graphs)
-        with self.guard(MEASURE), torch_compat.measuring():
+        with self.guard(MEASURE), torch_internals.measuring():
             firsts = {key[0]: own for key, own in commit.steps.items() if own.parts}
             self._progress.reach(Stage.DONE if firsts else Stage.STEP)
             self._offer(commit)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_pergrad.batch.structure import map_batch
+from lightning_pergrad.base.containers import map_batch
 from lightning_pergrad.monitor.assembly import Commit
 from lightning_pergrad.monitor.guard import WRITE
 from lightning_pergrad.monitor.reports import Reports

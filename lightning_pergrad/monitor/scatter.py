@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.monitor.parameters import ParameterIndex
 from lightning_pergrad.monitor.rank_step import RankStep
-from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.tracking.host_stats import Array, NoiseSample
 
 #: A micro-batch's own gradient norm costs a hook on every parameter. After this many steps, one in five pays for it.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from lightning_pergrad.backward.options import Reduction, check_count, check_reduction
 from lightning_pergrad.batch.description import BatchFormat, Examples
-from lightning_pergrad.execute.options import Reduction, check_count, check_reduction
 from lightning_pergrad.monitor.vocabulary import check_vocabulary
 from lightning_pergrad.tracking.outliers import Outlier
 

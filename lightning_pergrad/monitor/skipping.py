@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_pergrad import torch_compat
+from lightning_pergrad.base import torch_internals
 from lightning_pergrad.monitor.guard import Guard
 from lightning_pergrad.monitor.reports import Reports
 from lightning_pergrad.monitor.window import sq_norms
@@ -62,7 +62,7 @@ class Skipper:
         reports, self.has_judged = self._reports, True
         tensors = list(self._model.parameters()) if optimizer is None else _parameters(optimizer)
         grads = {str(number): tensor.grad for number, tensor in enumerate(tensors) if tensor.grad is not None}
-        with torch_compat.measuring():
+        with torch_internals.measuring():
             spoiled = not sq_norms(grads).read(list(grads)).isfinite().all()
         state, outliers, overflow = reports.digest(), [], False
         for stats, flagged in state.backlog[-1:]:
@@ -107,7 +107,7 @@ class Skipper:
     def _drop(self, optimizer: Optimizer) -> None:
         with self._guard(SKIP):
             held = set(map(id, tensors := _parameters(optimizer)))
-            if torch_compat.running_pass() >= 0 or held.isdisjoint(map(id, self._model.parameters())):
+            if torch_internals.running_pass() >= 0 or held.isdisjoint(map(id, self._model.parameters())):
                 return
             self._met_optimizer = True
             self.last_chance(optimizer)

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 import torch
 
-from lightning_pergrad.execute.options import Reduction
+from lightning_pergrad.backward.options import Reduction
 from lightning_pergrad.monitor.assembly import Assembler, Commit
 from lightning_pergrad.monitor.guard import MEASURE, Guard
 from lightning_pergrad.monitor.measurement import LocalMeasurement, Measurement, on_host

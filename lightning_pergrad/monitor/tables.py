@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.execute.grad_hooks import GradHooks
-from lightning_pergrad.execute.options import Reduction
+from lightning_pergrad.backward.options import Reduction
+from lightning_pergrad.base.reasons import Cause, Reason
+from lightning_pergrad.engine.grad_hooks import GradHooks
 from lightning_pergrad.monitor.losses import LossTable, tabulate_losses
 from lightning_pergrad.monitor.parameters import ParameterIndex
 from lightning_pergrad.monitor.rank_step import NamedValues, Part, RankStep
 from lightning_pergrad.monitor.scatter import RankScatter
-from lightning_pergrad.reasons import Cause, Reason
 from lightning_pergrad.tracking.host_stats import SKETCHES, Array
 
 _PROBES = 4

@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from lightning_pergrad.ownership.owners import forget_with
-from lightning_pergrad.ownership.records import NodeRecord
-from lightning_pergrad.plan.graph import Graph, Topology
-from lightning_pergrad.plan.groups import Grouping, group_uses
+from lightning_pergrad.plan.grouping import Grouping, group_uses
 from lightning_pergrad.plan.plan import Plan, make_plan
 from lightning_pergrad.plan.roles import Roles, assign_roles
 from lightning_pergrad.plan.terms import TermPlan, plan_terms
+from lightning_pergrad.plan.topology import Graph, Topology
+from lightning_pergrad.tracing.owners import forget_with
+from lightning_pergrad.tracing.records import NodeRecord
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch.utils.checkpoint import CheckpointFunction
 
-from lightning_pergrad.plan.graph import Edge, Leaf, Topology, is_measured_graph
 from lightning_pergrad.plan.roles import Role
+from lightning_pergrad.plan.topology import Edge, Leaf, Topology, is_measured_graph
 from lightning_pergrad.rules.chains import RESHAPES, SAME_SHAPE
 
 #: For the nodes that apply a weight to rows: which input is the weight, and the name under which the rows are saved.

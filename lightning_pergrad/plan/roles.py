@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_pergrad import torch_compat
-from lightning_pergrad.ownership.calls import Call
-from lightning_pergrad.ownership.demand import demand
-from lightning_pergrad.ownership.owners import SEVERAL, Owners, agreed, aligned, memoized, pool, uniform
-from lightning_pergrad.ownership.records import NodeRecord, differentiable_operands
-from lightning_pergrad.plan.graph import Edge, Graph, Topology, is_measured_graph
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.plan.topology import Edge, Graph, Topology, is_measured_graph
+from lightning_pergrad.tracing.calls import Call
+from lightning_pergrad.tracing.demand import demand
+from lightning_pergrad.tracing.owners import SEVERAL, Owners, agreed, aligned, memoized, pool, uniform
+from lightning_pergrad.tracing.records import NodeRecord, differentiable_operands
 
 
 class Role(enum.IntEnum):
@@ -67,7 +67,9 @@ def assign_roles(topology: Topology, graph: Graph, records: Sequence[NodeRecord 
             for edge in readers:
                 if (wanted := read_by(edge, seeds.get((place, output)), value is not None)) is None:
                     ndim = (
-                        value.owners.ids.ndim if value else len(torch_compat.output_shape(graph.nodes[place], output))
+                        value.owners.ids.ndim
+                        if value
+                        else len(torch_internals.output_shape(graph.nodes[place], output))
                     )
                     demands = [uniform(SEVERAL, ndim)]
                     break

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_pergrad import torch_compat
-from lightning_pergrad.ownership.owners import Owners, uniform
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, operation_name
 from lightning_pergrad.plan.roles import Role, Roles
-from lightning_pergrad.reasons import Cause, Reason, Unmeasurable, operation_name
+from lightning_pergrad.tracing.owners import Owners, uniform
 
 
 def _operations(names: str) -> frozenset[str]:
@@ -112,7 +112,7 @@ def plan_terms(
     search = _Search(nodes, roles, stops)
     try:
         for place, output in roots:
-            if torch_compat.output_shape(nodes[place], output) not in ((), (1,)):
+            if torch_internals.output_shape(nodes[place], output) not in ((), (1,)):
                 raise Unmeasurable(Cause.LOSS_UNREAD, "the watched loss is not a scalar")
             search.pooled(nodes[place], output, None)
     except Unmeasurable as error:
@@ -138,7 +138,7 @@ def _embedding(nodes: Sequence[Any], roles: Roles) -> tuple[int, Owners] | None:
         if node.name() == "EmbeddingBackward0" and roles.roles[place] == Role.OWNED
         if roles.owners[place][0].ids.ndim == 3
     ]
-    place = max(lookups, key=lambda place: torch_compat.input_shape(nodes[place], 0)[0], default=None)
+    place = max(lookups, key=lambda place: torch_internals.input_shape(nodes[place], 0)[0], default=None)
     return None if place is None else (place, roles.owners[place][0])
 
 
@@ -180,7 +180,7 @@ class _Search:
                 self.graphs.add(self._places[node])
                 waiting += [(source, number, (node, k)) for k, source, number in _edges(node) if k in below]
                 continue
-            if (index := torch_compat.behind_ddp_sink(node, output)) is not None:
+            if (index := torch_internals.behind_ddp_sink(node, output)) is not None:
                 waiting += [(source, number, (node, k)) for k, source, number in _edges(node) if k == index]
                 continue
             if node in self._stops:
@@ -289,7 +289,7 @@ class _Search:
 
     def _is_owned(self, node: Any, output: int) -> bool:
         if self._roles is None:
-            return bool(torch_compat.output_shape(node, output)) and _operation(node) != "Stack"
+            return bool(torch_internals.output_shape(node, output)) and _operation(node) != "Stack"
         return self._role(node) == Role.OWNED and not self._owners(node, output).pooled
 
     def _role(self, node: Any) -> int:
@@ -297,7 +297,7 @@ class _Search:
 
     def _owners(self, node: Any, output: int) -> Owners:
         if self._roles is None:
-            return uniform(0, len(torch_compat.output_shape(node, output)))
+            return uniform(0, len(torch_internals.output_shape(node, output)))
         return self._roles.owners[self._places[node]][output]
 
     def _tap(self, node: Any, index: int, source: Any, output: int) -> Tap:

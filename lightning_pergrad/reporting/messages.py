@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from lightning_pergrad.reasons import Reason
+from lightning_pergrad.base.reasons import Reason
 from lightning_pergrad.tracking.host_stats import Coverage
 from lightning_pergrad.tracking.outliers import Outlier
 

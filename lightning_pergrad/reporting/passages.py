@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_pergrad.execute.losses import ABSENT
+from lightning_pergrad.backward.losses import ABSENT
 
 #: A long text keeps its first tokens, those around its first target, and the stretch with the highest loss.
 _HEAD, _BEFORE, _AFTER, _WORST = 64, 64, 124, 256

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.batch.structure import Path, is_graph, nodes_in
+from lightning_pergrad.base.containers import Path, is_graph, nodes_in
 from lightning_pergrad.reporting import columns, pictures
 from lightning_pergrad.reporting.passages import ByPosition, Decoder, passage
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_pergrad.reasons import Cause, Reason
+from lightning_pergrad.base.reasons import Cause, Reason
 
 Json = Mapping[str, Any]
 

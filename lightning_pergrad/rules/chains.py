@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lightning_pergrad.factors import Dense, Factor, Placed, Scaled, Scattered, Summed, permute
-from lightning_pergrad.factors.base import wide_dtype
+from lightning_pergrad.factors.factor import wide_dtype
 from lightning_pergrad.rules.embedding import without_padding
 from lightning_pergrad.rules.use import saved_value
 

@@ -5,8 +5,8 @@ import math
 import torch
 
 from lightning_pergrad.factors import Factor, Scaled
-from lightning_pergrad.ownership.layout import reshape
 from lightning_pergrad.rules.use import Decline, Needs, Use, register_rule
+from lightning_pergrad.tracing.layout import reshape
 
 
 @register_rule("ExpandBackward0")

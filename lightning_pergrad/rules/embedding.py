@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.factors import Factor, Scattered, widen
-from lightning_pergrad.ownership.owners import Owners
 from lightning_pergrad.rules.rows import row_owners
 from lightning_pergrad.rules.use import Decline, Use, padded_apart, register_rule
+from lightning_pergrad.tracing.owners import Owners
 
 _BAG_MEAN, _BAG_MAX = 1, 2
 

@@ -4,9 +4,9 @@ import numpy as np
 from torch import Tensor
 
 from lightning_pergrad.factors import Factor, Folded, Outer, Scaled
-from lightning_pergrad.ownership.owners import NOBODY, Ids, Owners
 from lightning_pergrad.rules.rows import row_owners, sort_rows
 from lightning_pergrad.rules.use import Decline, Needs, Use, padded_apart, register_rule
+from lightning_pergrad.tracing.owners import NOBODY, Ids, Owners
 
 
 def _scaled(factor: Factor, scale: float) -> Factor:

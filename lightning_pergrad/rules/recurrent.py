@@ -17,9 +17,9 @@ from torch import Tensor
 
 from lightning_pergrad.factors import Factor, Outer
 from lightning_pergrad.factors.devices import on_device
-from lightning_pergrad.ownership.owners import Ids, Owners
 from lightning_pergrad.rules.rows import row_owners
 from lightning_pergrad.rules.use import Decline, Use, padded_apart, reads_all_outputs, register_rule
+from lightning_pergrad.tracing.owners import Ids, Owners
 
 #: By cuDNN's numbers.
 _KERNELS: list[Any] = [torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru]

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_pergrad.factors.devices import on_device
-from lightning_pergrad.ownership.owners import NOBODY, Ids, Owners, in_turn, memoized
+from lightning_pergrad.tracing.owners import NOBODY, Ids, Owners, in_turn, memoized
 
 #: Padding is left alone while it adds fewer elements than this.
 _SPARE = 1 << 18

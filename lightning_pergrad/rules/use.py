@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_pergrad import torch_compat
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.torch_internals import hint
 from lightning_pergrad.factors import Computed, Dense, Factor, Partitioned, Summed
-from lightning_pergrad.factors.base import wide_dtype
 from lightning_pergrad.factors.devices import on_device
-from lightning_pergrad.ownership.owners import Owners
+from lightning_pergrad.factors.factor import wide_dtype
 from lightning_pergrad.rules.rows import partition, row_owners, sort_rows
-from lightning_pergrad.torch_compat import hint
+from lightning_pergrad.tracing.owners import Owners
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class Use:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the parameter, as the operation received it."""
-        return torch_compat.input_shape(self.node, self.index)
+        return torch_internals.input_shape(self.node, self.index)
 
     def saved(self, name: str) -> Any:
         """Something that a built-in operation saved for backward, by its name in PyTorch's derivative formula."""

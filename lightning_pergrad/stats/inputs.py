@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_pergrad.backward.sketches import INPUTS, count_pairs, project
 from lightning_pergrad.batch.description import Batch, Field
-from lightning_pergrad.factors.base import add_up, row_sq_norms, widen
+from lightning_pergrad.factors.factor import add_up, row_sq_norms, widen
 from lightning_pergrad.rules.rows import sort_rows
-from lightning_pergrad.stats.sketches import INPUTS, count_pairs, project
 
 
 class Inputs(NamedTuple):

@@ -7,8 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_pergrad.factors import Factor
-
 A = TypeVar("A", Tensor, NDArray[Any])
 
 
@@ -32,10 +30,3 @@ def _resolution(dtype: torch.dtype) -> float:
     """The relative rounding error of a squared norm, for gradients that were computed in `dtype`."""
     # Half precision is dominated by one rounding of each element, and the others by their long sums.
     return torch.finfo(dtype).eps * (2 if dtype.itemsize <= 2 else 64)
-
-
-def elementwise_moments(factor: Factor) -> tuple[Tensor, Tensor]:
-    """Each element's mean and unbiased variance over the examples, in two passes over chunks of them."""
-    mean = factor.total() / factor.size
-    deviations = ((factor.dense(examples) - mean).square_().sum(0) for examples in factor.chunks())
-    return mean, sum(deviations, next(deviations)) / (factor.size - 1)

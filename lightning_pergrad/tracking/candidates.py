@@ -13,8 +13,8 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_pergrad.base.containers import children, map_batch
 from lightning_pergrad.batch.description import Batch, has_rows
-from lightning_pergrad.batch.structure import children, map_batch
 
 #: A large batch offers this many examples by each priority, and this many by each outlast a sifting.
 _OFFERED, _SIFTED = 12, 128

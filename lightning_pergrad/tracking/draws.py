@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_pergrad.reasons import Cause, Reason
+from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.tracking.host_stats import SKETCHES, Array, HostStats
 
 #: What is compared, and the correlation within batches that may be harmless. Padding makes levels a little alike.

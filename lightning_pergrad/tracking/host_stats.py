@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_pergrad.reasons import Reason
+from lightning_pergrad.base.reasons import Reason
 
 Array = NDArray[Any]
 SampleId = int | str

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lightning_pergrad.execute.parameters import layer_of
+from lightning_pergrad.engine.parameters import layer_of
 from lightning_pergrad.tracking.host_stats import HostStats
 from lightning_pergrad.tracking.outliers import Outlier
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_pergrad.reasons import Cause, Reason
+from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.tracking.draws import DrawTest
 from lightning_pergrad.tracking.host_stats import Array, HostStats, NoiseSample
 from lightning_pergrad.tracking.incidents import Incidents

@@ -8,10 +8,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_pergrad import PerGradCallback, capture
+from lightning_pergrad.base.containers import map_batch
 from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.batch.structure import map_batch
 from tests import oracle
 from tests.batch.forms import Frozen, listed, norm
 from tests.training import fit

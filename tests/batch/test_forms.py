@@ -12,11 +12,11 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 from lightning_pergrad import Monitor, PerGradCallback, capture
+from lightning_pergrad.backward import programs
+from lightning_pergrad.base.containers import map_batch, tensors_in
 from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.batch.structure import map_batch, tensors_in
-from lightning_pergrad.execute import programs
 from lightning_pergrad.rules.rows import Ragged
 from tests import oracle
 from tests.batch import forms

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_pergrad import PerGradCallback
+from lightning_pergrad.base.containers import tensors_in
 from lightning_pergrad.batch.description import BatchFormat
-from lightning_pergrad.batch.structure import tensors_in
 from lightning_pergrad.integration.collation import content_id
 from lightning_pergrad.integration.loaders import tap
 from lightning_pergrad.reporting import formats

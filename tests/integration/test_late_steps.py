@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 from examples import finetune_gpt2
 from lightning_pergrad import PerGradCallback
 from lightning_pergrad.demo import Classifier, Digits
-from lightning_pergrad.ownership.tracer import Tracer
 from lightning_pergrad.plan.cache import PLANS
+from lightning_pergrad.tracing.tracer import Tracer
 from tests import oracle
 from tests.test_examples import tiny_gpt2  # noqa: F401
 from tests.training import trainer

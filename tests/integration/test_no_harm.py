@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_pergrad import PerGradCallback
 from lightning_pergrad.factors import Outer
 from lightning_pergrad.monitor import assembly, window
-from lightning_pergrad.ownership import tracer
 from lightning_pergrad.reporting import formats
+from lightning_pergrad.tracing import tracer
 from lightning_pergrad.tracking.outliers import Detector
 from tests.training import Task, assert_steps_match, dataset, fit, hooks_on, loader, network, trainer
 

@@ -28,7 +28,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader
 
 from lightning_pergrad import Monitor, PerGradCallback
-from lightning_pergrad.execute.parameters import plain_name
+from lightning_pergrad.engine.parameters import plain_name
 from lightning_pergrad.monitor import assembly, batches
 from lightning_pergrad.reporting import formats
 from tests import oracle

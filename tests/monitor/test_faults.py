@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pergrad import Monitor, keeps_examples_apart
-from lightning_pergrad.containment import surround
+from lightning_pergrad.base.containment import surround
 from tests import oracle
 from tests.faults import Faults, modes
 from tests.training import hooks_on
@@ -55,9 +55,9 @@ def eager():
 
 
 #: Where calls fail. Faults deeper down come out at one of these calls. With `[""]`, all fail, which takes a minute.
-EAGER = ["execute", "containment.py", "monitor/run.py", "monitor/loop.py"]
-EAGER += [f"ownership/{name}.py" for name in ("guard", "tracer", "declared")]
-COMPILED = ["compiled", "execute/handover.py", "ownership/followers.py"]
+EAGER = ["backward", "engine", "base/containment.py", "monitor/run.py", "monitor/loop.py"]
+EAGER += [f"tracing/{name}.py" for name in ("guard", "tracer", "declared")]
+COMPILED = ["compiled", "backward/handover.py", "tracing/followers.py"]
 
 
 @pytest.mark.parametrize(("build", "places", "calls"), [(eager, EAGER, 300), (compiled, COMPILED, 20)])

@@ -12,9 +12,10 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.optim import _apply_optimizer_in_backward
 
-from lightning_pergrad import Monitor, PerGradCallback, torch_compat
+from lightning_pergrad import Monitor, PerGradCallback
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.reasons import Cause
 from lightning_pergrad.integration import trainers
-from lightning_pergrad.reasons import Cause
 from tests import oracle
 from tests.training import Task, assert_steps_match, dataset, fit, loader, losses, network, scalars
 
@@ -230,7 +231,7 @@ def test_a_full_disk_does_not_reach_the_trainer_through_the_writer_that_it_share
 
 @pytest.mark.parametrize("library", ["torch", "Lightning"])
 def test_a_private_name_that_is_gone_costs_one_warning(library, monkeypatch):
-    owner, listed = (torch_compat, "_PATHS") if library == "torch" else (trainers, "_PRIVATE")
+    owner, listed = (torch_internals, "_PATHS") if library == "torch" else (trainers, "_PRIVATE")
     gone = "torch:_C._renamed" if library == "torch" else "fit_loop._renamed"
     monkeypatch.setattr(owner, listed, [*getattr(owner, listed), gone])
     task, callback = Task(), PerGradCallback()

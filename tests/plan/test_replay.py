@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_pergrad import capture
-from lightning_pergrad.ownership.tracer import Tracer
 from lightning_pergrad.plan.cache import PLANS
+from lightning_pergrad.tracing.tracer import Tracer
 from tests import oracle
 from tests.oracle import Net, assert_norms
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_pergrad.reasons import Cause
+from lightning_pergrad.base.reasons import Cause
 from lightning_pergrad.reporting.verdict import verdict
 
 

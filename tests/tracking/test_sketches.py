@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_pergrad import Monitor
+from lightning_pergrad.backward.sketches import count_pairs, project, signs
 from lightning_pergrad.monitor.measurement import on_host
-from lightning_pergrad.stats.sketches import count_pairs, project, signs
 from tests import oracle
 
 COLUMNS, ROWS = signs(torch.device("cpu"))

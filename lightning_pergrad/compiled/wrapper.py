@@ -1,0 +1,160 @@
+"""What the compiler is given in place of each compiled graph."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_pergrad.backward.options import Options
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.containment import contain, surround
+from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, first_line
+from lightning_pergrad.compiled.binding import Binding
+from lightning_pergrad.compiled.client import GraphClient
+from lightning_pergrad.compiled.request import Along, Mark, Request
+from lightning_pergrad.compiled.symbols import sizes_of
+from lightning_pergrad.compiled.variant import Variant
+from lightning_pergrad.tracing.followers import Follower, followers, give_up, looking_away
+from lightning_pergrad.tracing.storages import PLAIN_TYPES
+
+#: A graph is compiled again at most this often. Beyond that, what is new runs eagerly.
+_MAX_VARIANTS, _MAX_BINDINGS = 8, 4096
+
+
+class CompiledGraph:
+    """Calls the user's `plain` graph, unless a batch is being followed. Then it calls a variant that measures."""
+
+    def __init__(self, module: torch.fx.GraphModule, plain: Callable[..., Any], backend: Callable[..., Any]) -> None:
+        self._module, self._plain, self._backend = module, plain, backend
+        self._variants: list[Variant] = []
+        self._bindings: dict[Hashable, Binding | Reason] = {}
+        self._attempts_left, self._last_refusal = _MAX_VARIANTS, Reason(Cause.TOO_MANY)
+        #: What ran under a checkpoint, which must run again when that recomputes.
+        self._checkpointed: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        def fail(error: Exception) -> None:
+            give_up(error)
+            self._note(args, self._plain)
+
+        # After an error of ours, the step runs as the user compiled it, and is not measured.
+        return surround(fail, lambda function=self._plain: function(*args), functools.partial(self._choose, args))
+
+    def _choose(self, args: Sequence[Any], run: Callable[..., Any]) -> Any:
+        if (following := followers()) and not torch_internals.is_faking():
+            return self._follow(following, args, run)
+        if self._checkpointed and torch_internals.running_pass() >= 0:
+            return run(self._checkpointed.get(_identity(args), self._plain))
+        self._note(args, self._plain)
+        return run()
+
+    def _note(self, args: Sequence[Any], function: Callable[..., Any]) -> None:
+        if torch_internals.saved_tensor_hooks(False) is not None and (
+            self._checkpointed or function is not self._plain
+        ):
+            self._checkpointed[_identity(args)] = function
+
+    def _follow(self, following: list[Follower], args: Sequence[Any], run: Callable[..., Any]) -> Any:
+        clients = [follower.tracer.client for follower in following if follower.tracer.client is not None]
+        with looking_away(following):
+            found = self._bind(following, clients, args)
+            for client in clients:
+                client.count(self._work, found if isinstance(found, Reason) else None)
+            if isinstance(found, Binding):
+                function, count = found.function or self._plain, len(found.variant.effect.outputs)
+                edges, outputs = found.edges_before(args), list[Any]()
+
+                def measuring(*args: Any) -> Any:
+                    outputs.append(function(*args))
+                    return outputs[0][:count]
+
+                self._note(args, lambda *args: function(*args)[:count])
+                results = run(measuring)
+                for follower in following:
+                    contain(follower.tracer.fail, found.record, follower, args, outputs[0], edges)
+                return results
+        self._note(args, self._module)
+        return run(self._module)
+
+    @functools.cached_property
+    def _work(self) -> int:
+        return sum(node.op not in ("placeholder", "output") for node in self._module.graph.nodes)
+
+    @functools.cached_property
+    def _dynamic(self) -> dict[int, frozenset[int]]:
+        """The inputs that are integers, and the dimensions that the compiler has left open."""
+        found = {}
+        for position, node in enumerate(self._module.graph.find_nodes(op="placeholder")):
+            example = node.meta.get("example_value")
+            shape = example.shape if isinstance(example, Tensor) else ()
+            dims = frozenset(
+                d for d, n in enumerate(shape) if isinstance(n, torch.SymInt) and n.node.maybe_as_int() is None
+            )
+            if dims or not isinstance(example, Tensor):
+                found[position] = dims
+        return found
+
+    def _bind(self, following: list[Follower], clients: list[GraphClient], args: Sequence[Any]) -> Binding | Reason:
+        if not set(map(type, args)) <= PLAIN_TYPES | {int}:
+            return Reason(Cause.NOT_FAKE, "an input is neither a plain tensor nor a number")
+        data = [position for position, arg in enumerate(args) if type(arg) is Tensor]
+        views = set()
+        for follower in following:
+            follower.read(
+                [args[k] for k in data] if torch.is_grad_enabled() else [a for a in args if type(a) is not int]
+            )
+            labels, size = follower.tracer.labels, follower.tracer.size
+            views.add((size, len(follower.tracer.counts), tuple([(k, Mark.of(args[k], labels, size)) for k in data])))
+        if len(views) > 1:
+            return Reason(Cause.NOT_FAKE, "several measurements see other examples in it")
+        ((size, counts, marks),), wishes = views, [client.wishes(args) for client in clients]
+        measured = tuple(sorted({position for wish in wishes for position in wish.measured}))
+        exported = tuple(sorted({position for wish in wishes for position in wish.exported}))
+        details, losses = any(wish.options.details for wish in wishes), any(wish.options.losses for wish in wishes)
+        options = Options(grads=details, losses=losses, features=any(wish.options.features for wish in wishes))
+        request = Request(marks, measured, exported, counts, options)
+        if (found := self._bindings.get(key := (request, size, sizes_of(args, self._dynamic)))) is None:
+            if len(self._bindings) >= _MAX_BINDINGS:
+                self._bindings.clear()
+            found = self._bindings[key] = self._find(request, size, args)
+        return found
+
+    def _find(self, request: Request, size: int, args: Sequence[Any]) -> Binding | Reason:
+        if not all(_is_steady(mark, size) for _, mark in request.marks):
+            return Reason(Cause.RAGGED)
+        try:
+            for variant in self._variants:
+                if variant.request == request and (binding := Binding.of(variant, size, args)) is not None:
+                    return binding
+            if not self._attempts_left:
+                return self._last_refusal
+            self._attempts_left -= 1
+            variant = Variant(self._module, self._dynamic, request, size, args)
+        except Unmeasurable as refusal:
+            self._last_refusal = refusal.reason
+            return refusal.reason
+        try:
+            variant.compile(self._backend)
+        except Exception as error:
+            self._attempts_left, self._last_refusal = 0, Reason(Cause.NOT_FAKE, first_line(error))
+            raise
+        self._variants.append(variant)
+        return Binding.of(variant, size, args) or self._last_refusal
+
+
+def _is_steady(mark: Mark, size: int) -> bool:
+    """Whether the next batch is likely to have these owners too: examples in turn, apart from elements of nobody's."""
+    if isinstance(mark.pattern, Along) or not mark.pattern.dims:
+        return True
+    ids = mark.pattern.ids
+    turns = (
+        np.arange(n).reshape([-1 if d == dim else 1 for d in range(ids.ndim)]) % size for dim, n in enumerate(ids.shape)
+    )
+    return any(((ids == turn) | (ids < 0)).all() for turn in turns)
+
+
+def _identity(args: Sequence[Any]) -> Hashable:
+    return tuple([id(arg) if type(arg) is torch.nn.Parameter else getattr(arg, "shape", None) for arg in args])

@@ -1,0 +1,1 @@
+"""Measuring one batch, from its forward pass to its result."""

@@ -1,1 +1,0 @@
-"""Running a plan during a backward pass."""
