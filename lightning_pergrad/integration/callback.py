@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_pergrad.backward.options import Reduction
@@ -203,9 +202,6 @@ class PerGradCallback(_EitherCallback):
 
     def on_before_zero_grad(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._drive(Driver.before_zero_grad)
-
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self._drive(Driver.before_backward, loss)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._drive(Driver.after_backward)

@@ -1,7 +1,9 @@
 """Driving a `Run` from the events of one `Trainer.fit`."""
 
 import contextlib
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,8 @@ from lightning_pergrad.base import torch_internals
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.identity import SampleIdTracker, base_indices
 from lightning_pergrad.integration.pulls import Pulls, takes_iterator
-from lightning_pergrad.monitor.guard import WRITE
+from lightning_pergrad.integration.shadows import Shadow
+from lightning_pergrad.monitor.guard import MEASURE, WRITE
 from lightning_pergrad.monitor.run import Run
 from lightning_pergrad.reporting.interval import TAGS, Interval
 from lightning_pergrad.tracking.host_stats import Array
@@ -40,6 +43,8 @@ class Driver:
         if identity is not None and takes_iterator(trainer.lightning_module):
             self._pulls = Pulls(run, identity.delivered, trainer.optimizers)
             identity.wrap_iterators(self._pulls.wrap)
+        report = functools.partial(run.guard.report, MEASURE)
+        self._hooks.callback(Shadow(trainer.precision_plugin, "pre_backward", self._before_backward, report).remove)
         if not self.automatic:
             # On all optimizers, since a wrapper such as SAM's steps an inner one that the Trainer does not know.
             self._hooks.callback(register_optimizer_step_pre_hook(self._enter_step).remove)
@@ -79,10 +84,14 @@ class Driver:
             self.run.pause()
             self.run.restart()
 
-    def before_backward(self, loss: Tensor) -> None:
-        if self.run.is_measuring and not self._closures:
-            self.run.pause()
-            self.run.watch(loss, trainers.loss_factor(self.trainer, loss))
+    @torch_internals.not_compiled
+    def _before_backward(self, scale: Callable[..., Tensor], loss: Tensor, *args: Any) -> Tensor:
+        """`on_before_backward` would come too late: it gets the loss scaled, by code that is not followed."""
+        with self.run.together():
+            if self.run.is_measuring and not self._closures:
+                self.run.pause()
+                self.run.watch(loss, 1 / self.trainer.accumulate_grad_batches if self.automatic else 1.0)
+        return scale(loss, *args)
 
     def after_backward(self) -> None:
         if self._pulls is not None:

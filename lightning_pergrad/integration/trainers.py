@@ -5,7 +5,6 @@ from typing import Any
 
 import lightning
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from lightning_pergrad.base import torch_internals
@@ -66,15 +65,6 @@ def is_due(trainer: Any, every: int) -> bool:
 def accumulates(trainer: Any) -> bool:
     """Whether more batches will come before the optimizer steps."""
     return bool(trainer.fit_loop._should_accumulate())
-
-
-def loss_factor(trainer: Any, loss: Tensor) -> Tensor | float:
-    """What the Trainer has multiplied the loss by, by the time of `on_before_backward`."""
-    share = 1 / trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else 1.0
-    if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is None:
-        return share
-    scaled: Tensor = scaler.scale(torch.full((), share, device=loss.device, dtype=torch.float32))
-    return scaled
 
 
 def outputs(trainer: Any, guard: Guard, name: str | None) -> Outputs:

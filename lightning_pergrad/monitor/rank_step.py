@@ -97,7 +97,7 @@ class RankStep:
         parts = tuple(dataclasses.replace(part, kept=None, copy=None) for part in self.parts)
         return dataclasses.replace(self, parts=parts)
 
-    def sent_to_host(self) -> tuple["RankStep", list[torch.Event]]:
+    def sent_to_host(self) -> tuple["RankStep", dict[torch.device, torch.Event]]:
         """Start copying every tensor to the host. The copies may be read once the events have happened."""
         devices: set[torch.device] = set()
 
@@ -107,8 +107,8 @@ class RankStep:
             devices.add(value.device)
             return value.to("cpu", non_blocking=True)
 
-        copy, events = map_batch(send, self), []
+        copy, events = map_batch(send, self), {}
         for device in devices:
-            events.append(torch.Event(device))
-            events[-1].record(torch.accelerator.current_stream(device))
+            events[device] = torch.Event(device)
+            events[device].record(torch.accelerator.current_stream(device))
         return copy, events

@@ -63,7 +63,8 @@ class StepQueue:
         sent = {key: step.sent_to_host() for key, step in steps.items()}
 
         def job() -> list[Measurement]:
-            for event in (event for _, events in sent.values() for event in events):
+            for device, event in (item for _, events in sent.values() for item in events.items()):
+                torch.accelerator.set_device_index(device)  # A new thread is on GPU 0, and would open a context there.
                 event.synchronize()
             copy = dataclasses.replace(commit, steps={key: step for key, (step, _) in sent.items()})
             return [Measurement(stats, first.device, dtype) for stats in self._assembler.assemble(copy)]

@@ -47,6 +47,15 @@ def test_a_grad_scaler_that_grows_and_skips(fused):
     assert callback.noise_scales()[""][1] > 0
 
 
+def test_a_scaled_loss_keeps_its_samples_and_its_coupling():
+    callback, net = PerGradCallback(strict=True), nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+    scaler = torch.amp.GradScaler("cpu", init_scale=256.0)
+    steps = fit(Task(net), loader(24), callback, plugins=MixedPrecision("16-mixed", "cpu", scaler))
+    assert steps[2].sample_ids.tolist() == list(range(16, 24))
+    assert "mixes the examples" in steps[2].coupled[0]
+    assert len(callback.samples()) == 24
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_accumulation_with_unequal_micro_batches_and_a_short_last_window(reduction):
     task, callback = Task(reduction=reduction), PerGradCallback(reduction=reduction, strict=True)
