@@ -6,6 +6,8 @@ import torch
 from hypothesis import settings
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from tests import pretend_cuda
+
 pytest.register_assert_rewrite("tests.oracle", "tests.training")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -14,9 +16,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    # In pyproject.toml this would import torch before the pretend device could be installed.
+    config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip(f"there is no GPU, and {pretend_cuda.obstacle() or '`-p tests.pretend_cuda` was not given'}")
 
 
 @pytest.fixture(autouse=True)

@@ -29,7 +29,8 @@ def test_layers(name):
 
 
 def convolutions():
-    layers = [nn.Conv2d(3, 32, 7, 2, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3, 1, 1), nn.GroupNorm(4, 32)]
+    layers = [nn.Conv2d(3, 32, 7, 2, 3), nn.BatchNorm2d(32).eval(), nn.ReLU(), nn.Conv2d(32, 32, 3, 1, 1)]
+    layers += [nn.GroupNorm(4, 32)]
     layers += [nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 160, 1), nn.Conv2d(160, 24, 3, 2, 1)]
     return nn.Sequential(*layers), torch.randn(4, 3, 44, 36)
 
