@@ -120,12 +120,18 @@ def _without_extensions() -> Iterator[None]:
 @contextlib.contextmanager
 def streams_rewound(devices: Iterable[torch.device]) -> Iterator[None]:
     """After this block, the random streams of Python, NumPy, the CPU and these devices are where they were."""
-    accelerators = list({device for device in devices if device.type != "cpu"})
+    accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
+    states = {device: torch.get_device_module(device).get_rng_state(device) for device in accelerators}
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cpu"):
+        with torch.random.fork_rng([], device_type="cpu"):
             yield
     finally:
+        for device, state in states.items():
+            # Setting CUDA's state, even to what it is, has cuDNN's RNNs draw a new seed for their dropout.
+            module = torch.get_device_module(device)
+            if not torch.equal(module.get_rng_state(device), state):
+                module.set_rng_state(state, device)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 

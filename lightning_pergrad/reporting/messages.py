@@ -19,6 +19,9 @@ def coverage_line(coverage: Coverage, optimizer: int | None, identified: bool, w
     if coverage.slow:
         operations = ", ".join(sorted(set(coverage.slow.values())))
         parts.append(f"Exact, but on the slow path ({operations}): {_some(coverage.slow)}.")
+        parts.append("It runs such an operation's backward once more for each example.")
+        if "RnnBackward" in operations:
+            parts.append("A GPU hides the dropout between an RNN's layers: use single layers with nn.Dropout between.")
     if coverage.coupled:
         parts.append(
             f"Examples are coupled, so the variance is approximate: {'; '.join(sorted(map(str, coverage.coupled)))}."

@@ -30,12 +30,15 @@ def rms_norm(use: Use) -> Factor:
     return use.summed(use.grad_output, times=[use.saved("input"), use.saved("result1")])
 
 
-def _per_channel(use: Use, mean: Tensor | None = None, rstd: Tensor | None = None) -> Factor:
+def _channel_shift(use: Use) -> Factor:
+    return use.summed(use.grad_output, [*use.shape, *[1] * (use.grad_output.ndim - 2)])
+
+
+def _channel_scale(use: Use, inputs: Tensor, mean: Tensor, rstd: Tensor) -> Factor:
     """The statistics are `[C]`, or `[B, C]`."""
     space = [1] * (use.grad_output.ndim - 2)
-    statistics = [] if mean is None or rstd is None else [value.view(*value.shape, *space) for value in (rstd, mean)]
-    times = [use.saved("input"), *statistics] if statistics else []
-    return use.summed(use.grad_output, [*use.shape, *space], times=times)
+    statistics = [value.view(*value.shape, *space) for value in (rstd, mean)]
+    return use.summed(use.grad_output, [*use.shape, *space], times=[inputs, *statistics])
 
 
 @register_rule("NativeGroupNormBackward0")
@@ -43,10 +46,20 @@ def _per_channel(use: Use, mean: Tensor | None = None, rstd: Tensor | None = Non
 def group_norm(use: Use) -> Factor:
     _check(use)
     if use.index == _SHIFT:
-        return _per_channel(use)
+        return _channel_shift(use)
     width = use.shape[0] // use.saved("group")
     mean, rstd = (use.saved(name)[..., None].expand(-1, -1, width).flatten(1) for name in ("result1", "result2"))
-    return _per_channel(use, mean, rstd)
+    return _channel_scale(use, use.saved("input"), mean, rstd)
+
+
+@register_rule("SyncBatchNormBackward")
+def synchronised_batch_norm(use: Use) -> Factor:
+    """Its backward talks to the other ranks, so it could never be run again for each example."""
+    _check(use)
+    if use.index == _SHIFT:
+        return _channel_shift(use)
+    inputs, _, mean, rstd, _ = use.node.saved_tensors
+    return _channel_scale(use, inputs, mean, rstd)
 
 
 @register_rule(
@@ -65,8 +78,9 @@ def group_norm(use: Use) -> Factor:
 def batch_norm(use: Use) -> Factor:
     _check(use)
     if use.index == _SHIFT:
-        return _per_channel(use)
+        return _channel_shift(use)
     if hasattr(use.node, "_saved_training") and use.saved("training"):
-        return _per_channel(use, use.saved("result1"), use.saved("result2"))
+        return _channel_scale(use, use.saved("input"), use.saved("result1"), use.saved("result2"))
     eps = use.saved("eps" if hasattr(use.node, "_saved_eps") else "epsilon")
-    return _per_channel(use, use.saved("running_mean"), (widen(use.saved("running_var")) + eps).rsqrt())
+    rstd = (widen(use.saved("running_var")) + eps).rsqrt()
+    return _channel_scale(use, use.saved("input"), use.saved("running_mean"), rstd)

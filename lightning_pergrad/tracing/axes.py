@@ -76,12 +76,19 @@ def without(ndim: int, lost: Iterable[int]) -> list[int | None]:
     return [None if dim in gone else dim for dim in range(ndim)]
 
 
-def _leading(call: BoundCall, count: int, inputs: Iterable[Argument | None], outputs: int | None = None) -> Axes:
+def leading(call: BoundCall, count: int, inputs: Iterable[Argument | None], outputs: int | None = None) -> Axes:
     """The first `count` dimensions survive, in these inputs and the first few outputs."""
     return Axes(
         [(arg, without(arg.ndim, range(count, arg.ndim))) for arg in inputs if arg is not None],
         [without(len(shape or ()), range(count, len(shape or ()))) for shape in call.shapes[:outputs]],
     )
+
+
+def reading(call: BoundCall, inputs: Iterable[tuple[Argument | None, Names]], outputs: Sequence[Names]) -> Axes:
+    """Only these inputs count as read. The others are settings, or a kernel's notes on what it did with these."""
+    given = [(arg, names) for arg, names in inputs if arg is not None]
+    call.inputs[:] = [arg for arg, _ in given]
+    return Axes(given, outputs)
 
 
 def _aligned(call: BoundCall, lost: Iterable[int] = (), mixes: Iterable[int] = ()) -> Axes:
@@ -105,8 +112,8 @@ def _listed(dims: int | Sequence[int] | None, ndim: int) -> Sequence[int]:
     bernoulli normal uniform exponential poisson random log_normal cauchy geometric binomial _standard_gamma
     fake_quantize_per_tensor_affine_cachemask _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
     _fake_quantize_learnable_per_tensor_affine rsub __and__ __or__ __xor__ __iand__ __ior__ __lshift__ __rshift__
-    mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward
-    eq ne lt le gt ge
+    _fused_dropout _masked_scale _philox_key_fold_in mse_loss_backward smooth_l1_loss_backward huber_loss_backward
+    binary_cross_entropy_backward eq ne lt le gt ge
 """)
 def pointwise(call: BoundCall) -> Axes:
     return _aligned(call)
@@ -130,13 +137,6 @@ def _class_loss_backward(call: BoundCall) -> Axes:
     names = range(call.ndim)
     rows = [dim for dim in names if dim != 1]
     return Axes([(call["self"], names), (call["target"], rows), (call["grad_output"], rows)], [names])
-
-
-@axes("_ctc_loss _cudnn_ctc_loss miopen_ctc_loss")
-def _ctc(call: BoundCall) -> Axes:
-    if call["targets"].ndim == 1:  # All examples' targets in one row, of which each reads its own.
-        call.inputs.remove(call["targets"])
-    return Axes([(call["log_probs"], [None, 0, None]), *((arg, [0, None]) for arg in call.inputs[1:])], [[0], [0]])
 
 
 @axes("""
@@ -189,7 +189,7 @@ def _select_backward(call: BoundCall) -> Axes:
 
 @axes("isin bucketize")
 def _looked_up(call: BoundCall) -> Axes:
-    return _leading(call, call.ndim, [arg for arg in [call.get("self", "elements")] if isinstance(arg, Argument)])
+    return leading(call, call.ndim, [arg for arg in [call.get("self", "elements")] if isinstance(arg, Argument)])
 
 
 @axes("searchsorted multinomial _sample_dirichlet")
@@ -197,10 +197,22 @@ def _per_row(call: BoundCall) -> Axes:
     return _aligned(call, lost=[-1])
 
 
+@axes("_philox_normal _philox_uniform")
+def _drawn_by_key(call: BoundCall) -> Axes:
+    """A key is a pair of numbers, and a stack of keys has one for each slice of the result."""
+    return leading(call, call["key"].ndim - 1, call.inputs)
+
+
+@axes("_philox_key_split")
+def _split_keys(call: BoundCall) -> Axes:
+    names = range(call["key"].ndim)
+    return Axes([(call["key"], names)], [[None, *names]])
+
+
 @axes("diag_embed")
 def _diagonal(call: BoundCall) -> Axes:
     moved = min(call["dim1"] % call.ndim, call["dim2"] % call.ndim)
-    return _leading(call, moved, call.inputs)
+    return leading(call, moved, call.inputs)
 
 
 def _contraction(equation: str) -> AxisRule:
@@ -221,29 +233,35 @@ axes("dot vdot")(_contraction("k,k->"))
 axes("addr")(_contraction("i,j->ij"))
 
 
-@axes("_scaled_mm")
+@axes("_scaled_mm _scaled_mm_v2")
 def _scaled_product(call: BoundCall) -> Axes:
     """A scale for the whole tensor only sets how its elements are rounded."""
-    call.inputs[:] = [call["self"], call["mat2"]]
-    return Axes([(call["self"], "ik"), (call["mat2"], "kj")], ["ij"])
+    return reading(call, [(call["self"], "ik"), (call["mat2"], "kj")], ["ij"])
 
 
-@axes("_grouped_mm transformers::grouped_mm_fallback")
+@axes("_cslt_sparse_mm _sparse_semi_structured_mm _sparse_semi_structured_addmm")
+def _pruned_product(call: BoundCall) -> Axes:
+    """The first matrix is a pruned weight, in a packed form."""
+    return Axes([(call.get("dense_B", "mat2"), "kj")], ["ji" if call.get("transpose_result") else "ij"])
+
+
+@axes("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 transformers::grouped_mm_fallback")
 def _grouped_product(call: BoundCall) -> Axes:
-    rows, weights, *offsets = call.inputs
-    if (rows.ndim, weights.ndim) != (2, 3):
-        return _contraction("bik,bkj->bij")(call) if not offsets else Axes([], [])
-    # The offsets only say which matrix each row meets.
-    del call.inputs[2:]
-    return Axes([(rows, "ik"), (weights, "gkj")], ["ij"])
+    """The offsets only say which matrix each row meets."""
+    rows, weights = call.inputs[:2]
+    if (rows.ndim, weights.ndim) == (2, 3):
+        return reading(call, [(rows, "ik"), (weights, "gkj")], ["ij"])
+    if (rows.ndim, weights.ndim) == (3, 3):
+        return reading(call, [(rows, "bik"), (weights, "bkj")], ["bij"])
+    return Axes([], [])
 
 
 @axes("""
     linear mkldnn_linear _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu bitsandbytes::gemv_4bit
-    bitsandbytes::gemm_4bit
+    bitsandbytes::gemm_4bit _mixed_dtypes_linear _sparse_semi_structured_linear
 """)
 def _linear(call: BoundCall) -> Axes:
-    return _leading(call, call.ndim - 1, call.inputs[:1])
+    return leading(call, call.ndim - 1, call.inputs[:1])
 
 
 @axes("_trilinear")
@@ -266,7 +284,7 @@ def _distances(call: BoundCall) -> Axes:
 """)
 def _per_matrix(call: BoundCall) -> Axes:
     widest = max(arg.ndim for arg in call.inputs)
-    return _leading(call, call.inputs[0].ndim - 2, [arg for arg in call.inputs if arg.ndim >= widest - 1])
+    return leading(call, call.inputs[0].ndim - 2, [arg for arg in call.inputs if arg.ndim >= widest - 1])
 
 
 @axes("linalg_cross")
@@ -274,27 +292,31 @@ def _cross(call: BoundCall) -> Axes:
     return _aligned(call, mixes=[call["dim"]])
 
 
-@axes(
-    "convolution _convolution _mps_convolution _mps_convolution_transpose "
-    "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler affine_grid_generator cudnn_affine_grid_generator"
-)
+@axes("""
+    convolution _convolution _mps_convolution _mps_convolution_transpose _conv_depthwise2d conv_depthwise3d
+    cudnn_convolution cudnn_convolution_transpose cudnn_convolution_relu cudnn_convolution_add_relu
+    miopen_convolution miopen_convolution_transpose miopen_convolution_relu miopen_convolution_add_relu
+    miopen_depthwise_convolution grid_sampler_2d grid_sampler_3d cudnn_grid_sampler grid_sampler_2d_backward
+    grid_sampler_3d_backward cudnn_grid_sampler_backward affine_grid_generator cudnn_affine_grid_generator
+    cudnn_affine_grid_generator_backward
+""")
 def _per_image(call: BoundCall) -> Axes:
-    return _leading(call, 1, [call.get("input", "self", "theta"), call.get("grid")])
+    return leading(call, 1, map(call.get, ("input", "self", "z", "theta", "grid", "grad", "grad_output")))
 
 
 @axes("convolution_backward native_group_norm native_group_norm_backward")
 def _per_image_first_output(call: BoundCall) -> Axes:
     maps = [call.get(name) for name in ("grad_output", "grad_out", "input", "mean", "rstd")]
-    return _leading(call, 1, maps, outputs=1 if call.name.endswith("backward") else None)
+    return leading(call, 1, maps, outputs=1 if call.name.endswith("backward") else None)
 
 
 @axes("im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle")
 def _rearranged_image(call: BoundCall) -> Axes:
-    return _leading(call, call.inputs[0].ndim - (2 if call.name == "col2im" else 3), call.inputs)
+    return leading(call, call.inputs[0].ndim - (2 if call.name == "col2im" else 3), call.inputs)
 
 
 def _spatial(count: int) -> AxisRule:
-    return lambda call: _leading(call, call.inputs[0].ndim - count, call.inputs)
+    return lambda call: leading(call, call.inputs[0].ndim - count, call.inputs)
 
 
 for _rank, _linear_mode in enumerate(("linear", "bilinear", "trilinear"), 1):
@@ -304,100 +326,6 @@ for _rank, _linear_mode in enumerate(("linear", "bilinear", "trilinear"), 1):
         upsample_{_linear_mode}# _upsample_{_linear_mode}#_aa upsample_bicubic# _upsample_bicubic#_aa
     """.replace("#", f"{_rank}d").split():
         axes(f"{_family} {_family}_backward")(_spatial(_rank))
-
-
-@axes("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")
-def _layer_norm(call: BoundCall) -> Axes:
-    names = range(call["input"].ndim)
-    maps = [(arg, names) for arg in call.inputs if arg.ndim == len(names)]
-    statistics = [] if call.name.endswith("backward") else [names] * (len(call.shapes) - 1)
-    return Axes(maps, [names, *statistics], mixes=names[-len(call["normalized_shape"]) :])
-
-
-@axes("""
-    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
-    _batch_norm_no_update cudnn_batch_norm miopen_batch_norm native_batch_norm_backward batch_norm_elemt
-""")
-def _batch_norm(call: BoundCall) -> Axes:
-    names = range(call["input"].ndim)
-    inputs = [(arg, names if arg.ndim > 1 else range(1, 2)) for arg in call.inputs]
-    training = call.get("training", "train") or call.name in ("_batch_norm_with_update", "batch_norm_elemt")
-    return Axes(inputs, [names, [1], [1]], mixes=[dim for dim in names if dim != 1 and training])
-
-
-@axes("""
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention
-    _scaled_dot_product_efficient_attention _scaled_dot_product_fused_attention_overrideable
-    _scaled_dot_product_attention_math_for_mps
-""")
-def _attention(call: BoundCall) -> Axes:
-    stack = list(range(call.ndim - 2))
-    inputs: list[tuple[Any, Names]] = [(call["query"], [*stack, "q", None])]
-    inputs += [(call[name], [*stack, None, None]) for name in ("key", "value")]
-    if (mask := call.get("attn_mask", "attn_bias")) is not None:
-        inputs.append((mask, [*stack, "q", None][-mask.ndim :]))
-    return Axes(inputs, [[*stack, "q", None], [*stack, "q"]])
-
-
-#: These take `[B, T, H, d]`, or the rows `[N, H, d]` of all sequences with the offsets at which each begins.
-VARIABLE_LENGTH = frozenset(
-    """
-    _flash_attention_forward _efficient_attention_forward _cudnn_attention_forward torch_attn::_varlen_attn
-    flash_attn::_flash_attn_forward flash_attn::_flash_attn_varlen_forward flash_attn_3::_flash_attn_forward
-    """.split()
-)
-
-
-def sequence_offsets(call: BoundCall) -> list[Argument | None]:
-    """Those of the queries and of the keys."""
-    return [call.get(f"cu_seqlens_{side}", f"cum_seq_{side}", f"cu_seq_{side}") for side in "qk"]
-
-
-@axes(" ".join(VARIABLE_LENGTH))
-def _attention_by_rows(call: BoundCall) -> Axes:
-    query, *others = call.inputs[:3]
-    # Where offsets say which keys a query meets, `attends_across_examples` looks at those.
-    call.inputs[:] = [query, *others] if sequence_offsets(call)[0] is None else [query]
-    names = range(query.ndim - 2)
-    return Axes([(query, names), *((arg, names[:1]) for arg in others)], [names])
-
-
-@axes("flex_attention")
-def _flex_attention(call: BoundCall) -> Axes:
-    """The block mask and the tensors that its functions read follow the queries, keys and values."""
-    query, key, value = call.inputs[:3]
-    del call.inputs[3:]
-    return Axes([(query, range(3)), (key, range(2)), (value, range(2))], [range(3)] * len(call.shapes))
-
-
-@axes("_native_multi_head_attention _transformer_encoder_layer_fwd")
-def _fused_transformer(call: BoundCall) -> Axes:
-    return _leading(call, 1, [call.get(name) for name in ("src", "query", "key", "value", "mask")])
-
-
-@axes("mkldnn_rnn_layer")
-def _recurrent_layer(call: BoundCall) -> Axes:
-    states = [(call[name], ["b", None]) for name in ("hx_", "cx_")]
-    return Axes([(call["input"], [None, "b", None]), *states], [[None, "b", None], ["b", None], ["b", None]])
-
-
-@axes("_cudnn_rnn miopen_rnn")
-def _recurrent_stack(call: BoundCall) -> Axes:
-    state = [None, "b", None]
-    sequence = ["b", None, None] if call["batch_first"] else state
-    return Axes([(call["input"], sequence), (call["hx"], state), (call["cx"], state)], [sequence, state, state])
-
-
-@axes("_lstm_mps")
-def _recurrent_stack_on_mps(call: BoundCall) -> Axes:
-    state = [None, "b", None]
-    sequence = ["b", None, None] if call["batch_first"] else state
-    return Axes([(call["input"], sequence), *((arg, state) for arg in call["hx"])], [sequence, state, state])
-
-
-@axes("_thnn_fused_lstm_cell _thnn_fused_gru_cell")
-def _recurrent_cell(call: BoundCall) -> Axes:
-    return _leading(call, 1, [arg for arg in call.inputs if arg.ndim == 2])
 
 
 @axes("embedding")

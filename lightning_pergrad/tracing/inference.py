@@ -8,8 +8,9 @@ import torch
 
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.tracing import attention
-from lightning_pergrad.tracing.axes import VARIABLE_LENGTH, Axes, axis_rule, carry, pointwise
+from lightning_pergrad.tracing.axes import Axes, axis_rule, carry, pointwise
 from lightning_pergrad.tracing.calls import Argument, BoundCall, Call, Label, NeedsValues, label, tags
+from lightning_pergrad.tracing.layer_axes import VARIABLE_LENGTH
 from lightning_pergrad.tracing.layout import FREE, POOLED, Geometry, write
 from lightning_pergrad.tracing.owners import NOBODY, SEVERAL, Owners, aligned, clash, memoized, pool, prefer, uniform
 from lightning_pergrad.tracing.routing import ROUTES, attends_across_examples
@@ -22,7 +23,11 @@ _BLANK = frozenset(
 _FILLED = frozenset({"zeros", "ones", "full"})
 UNWRITTEN = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 #: These discard the values of the tensor that they write to.
-_OVERWRITES = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"})
+_OVERWRITES = frozenset(
+    "copy fill zero normal uniform bernoulli random exponential _philox_normal _philox_uniform".split()
+)
+#: The outputs that are no result: the buffer in which the weights lie is handed back as it came.
+_HANDED_BACK = frozenset({("_cudnn_rnn", 4), ("miopen_rnn", 4)})
 #: A pooled loss stays a sum over examples through these.
 _ADDITIVE = frozenset({"add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat", "clone", "_to_copy", "copy"})
 _SCALING = frozenset({"mul", "div", "dot"})
@@ -68,7 +73,7 @@ def infer_bound(call: Call, bound: BoundCall) -> tuple[Label | None, ...]:
 
     labels: list[Label | None] = []
     for index, output in enumerate(call.outputs):
-        if output is None:
+        if output is None or (name, index) in _HANDED_BACK:
             labels.append(None)
             continue
         geometry, nbytes = output

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_pergrad.tracing.axes import indexed_dims, sequence_offsets
+from lightning_pergrad.tracing.axes import indexed_dims
 from lightning_pergrad.tracing.calls import Argument, BoundCall
+from lightning_pergrad.tracing.layer_axes import RECURRENT_ROWS, RECURRENT_STACKS, RECURRENT_STATES, sequence_offsets
 from lightning_pergrad.tracing.owners import (
     NOBODY,
     SEVERAL,
@@ -104,7 +105,9 @@ def _placed(call: BoundCall) -> list[Ids] | None:
         ids, window = np.expand_dims(source.ids, dim), [call["index"]]
     else:
         ids, window = source.ids, list(range(call.shape[dim])[call["start"] : call["end"] : call["step"]])
-    if target is None and call.name == "slice_backward" and not source.varies(dim):
+    # A slice that is all one example's may be its rows among the others', and the zeros around it are then not its own.
+    is_one_example = source.owners.complete and not source.owners.dims
+    if call.name == "slice_backward" and not source.varies(dim) and not is_one_example:
         return None
     varying = [dim, *(d for d, size in enumerate(ids.shape) if size > 1)]
     before = spread(target.ids if target else filled(NOBODY, call.ndim), call.shape, varying)
@@ -271,14 +274,19 @@ def _packed(call: BoundCall) -> list[Ids]:
     return [ids[: len(counts)][np.arange(ids.shape[1]) < counts[:, None]], filled(NOBODY, 1)]
 
 
-@route("_cudnn_rnn miopen_rnn")
+@route(RECURRENT_STACKS)
 def _recurrent_on_packed(call: BoundCall) -> list[Ids] | None:
-    """Row `k` of every time step continues sequence `k`, so the last states are owned as the first step's rows."""
+    """Row `k` of every time step continues sequence `k`, which begins and ends in the states at `k`."""
     if not call["batch_sizes"]:
         return None
-    rows = pool(spread(call["input"].ids, call["input"].shape, [0]), [1])
-    states = rows[None, : call["batch_sizes"][0]]
-    return [rows, states, states if len(call.shapes[2] or ()) == 3 else filled(NOBODY, len(call.shapes[2] or ()))]
+    columns = np.concatenate([np.arange(size) for size in call["batch_sizes"]])
+    sequences = np.full(call["batch_sizes"][0], NOBODY)
+    for rows in filter(None, map(call.get, RECURRENT_ROWS)):
+        sequences = _deposit(sequences, (columns,), pool(spread(rows.ids, rows.shape, [0]), [1]).ravel(), adds=True)
+    for state in filter(None, map(call.get, RECURRENT_STATES)):
+        sequences = agree(sequences, pool(state.ids, [0, 2]).ravel())
+    states = [sequences[None, :, None] for shape in call.shapes[1:3] if len(shape or ()) == 3]
+    return [sequences[columns, None], *states]
 
 
 def attends_across_examples(call: BoundCall) -> bool:

@@ -166,6 +166,52 @@ kernel("_fused_rms_norm_backward")(decompositions._fused_rms_norm_backward)
 native.always_run_on_host(b"native_group_norm")
 
 
+# The steps of SyncBatchNorm, between which the ranks exchange sums. See ATen/native/cuda/Normalization.cuh.
+
+
+def by_channel(x, *vectors):
+    return [vector.view(-1, *[1] * (x.ndim - 2)) for vector in vectors]
+
+
+def channel_sums(x):
+    return x.transpose(0, 1).flatten(1).sum(1)
+
+
+@kernel("batch_norm_stats")
+def batch_norm_stats(x, eps):
+    variance, mean = torch.var_mean(widen(x).transpose(0, 1).flatten(1), 1, correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+@kernel("batch_norm_gather_stats_with_counts")
+def gather_stats(x, means, rstds, running_mean, running_var, momentum, eps, counts):
+    total = counts.sum()
+    mean = counts @ means / total
+    variance = counts @ (rstds**-2 - eps + (means - mean).square()) / total
+    if running_mean is not None:
+        running_mean.lerp_(mean, momentum)
+        running_var.lerp_(variance * total / (total - 1), momentum)
+    return mean, (variance + eps).rsqrt()
+
+
+@kernel("batch_norm_elemt")
+def normalise(x, weight, bias, mean, rstd, eps):
+    return F.batch_norm(widen(x), mean, rstd**-2, *widen((weight, bias)), eps=1e-30).to(x.dtype)
+
+
+@kernel("batch_norm_backward_reduce")
+def backward_sums(grad, x, mean, rstd, weight, *wanted):
+    sums, centred_sums = channel_sums(widen(grad)), channel_sums(grad * (x - by_channel(x, mean)[0]))
+    return sums, centred_sums, centred_sums * rstd, sums.clone()
+
+
+@kernel("batch_norm_backward_elemt")
+def normalise_backward(grad, x, mean, rstd, weight, sums, centred_sums, counts):
+    scale, total = rstd if weight is None else rstd * weight, counts.sum()
+    mean, slope, shift, scale = by_channel(x, mean, rstd**2 * centred_sums / total, sums / total, scale)
+    return ((grad - shift - (x - mean) * slope) * scale).to(x.dtype)
+
+
 # Spatial transformers and CTC.
 
 

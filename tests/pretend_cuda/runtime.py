@@ -80,6 +80,8 @@ for name, function in {
     "synchronize": torch.accelerator.synchronize,
     "get_sync_debug_mode": native.get_sync_debug_mode,
     "set_sync_debug_mode": native.set_sync_debug_mode,
+    "get_cudnn_benchmark_limit": lambda: 10,
+    "set_cudnn_benchmark_limit": lambda limit: None,
     "emptyCache": lambda: None,
     "memoryStats": torch._C._accelerator_getDeviceStats,
     "resetPeakMemoryStats": torch._C._accelerator_resetPeakStats,

@@ -128,8 +128,9 @@ inline c10::Device device_of(const c10::FunctionSchema& schema, c10::ArrayRef<c1
 inline bool waits(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   static const std::set<std::string> untagged = {"aten::_linalg_eigh", "aten::_linalg_svd"};
   const std::string& name = op.schema().name();
-  if (name == "aten::index" || name == "aten::_index_put_impl_") {
-    bool puts_host_scalar = name != "aten::index" && arguments[2].toTensor().is_cpu();
+  if (name == "aten::index") return false;  // Torch has already turned masks into indices, and moved those over.
+  if (name == "aten::_index_put_impl_") {
+    bool puts_host_scalar = arguments[2].toTensor().is_cpu();
     int masks = 0, others = 0, on_host = 0;
     for (const c10::IValue& index : arguments[1].toListRef()) {
       if (!index.isTensor() || !index.toTensor().defined()) continue;
