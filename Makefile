@@ -1,4 +1,4 @@
-# Each target first sets up .venv, if that has not been done. TORCH picks another build: make test TORCH=torch==2.8.0
+# Each target first sets up .venv, if that has not been done. TORCH picks another build: make test TORCH=torch==2.12.1
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin

@@ -19,7 +19,6 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_pergrad.base import torch_internals
-from lightning_pergrad.base.torch_internals import SHOWS_SAVED
 from tests.training import Task, loader, trainer
 
 
@@ -78,7 +77,7 @@ def test_checkpoints_leave_holders_or_a_function_to_run():
     layer, x, _ = linear()
     out = checkpoint.checkpoint(layer, x, use_reentrant=False)
     saved = out.grad_fn._raw_saved_mat1  # Valid only while the node lives.
-    assert not SHOWS_SAVED or isinstance(saved.data, checkpoint._Holder)
+    assert isinstance(saved.data, checkpoint._Holder)
     assert checkpoint._Holder().handles == {}
     node = checkpoint.checkpoint(layer, x.requires_grad_(), use_reentrant=True).grad_fn
     assert (node._forward_cls, node.run_function) == (checkpoint.CheckpointFunction, layer)
@@ -167,19 +166,3 @@ def test_lightnings_step_axis_accumulation_and_loaders():
 def test_tensorboard_keeps_only_a_sample_of_each_tag(kind, kept):
     assert data_ingester.DEFAULT_TENSOR_SIZE_GUIDANCE.get(kind) == kept
     assert list(data_ingester.DEFAULT_SIZE_GUIDANCE.values()) == [10]
-
-
-def test_the_compilers_wrappers_set_its_callback_once_on_the_way_in_and_once_on_the_way_out(monkeypatch):
-    frames, calls = torch_internals.dynamo().eval_frame, []
-    original = frames._maybe_set_eval_frame
-
-    def noting(callback):
-        calls.append((inspect.currentframe().f_back, callback is not None))
-        return original(callback)
-
-    compiled = torch.compile(lambda inner: inner(), backend="eager")
-    compiled(disabled := torch.compiler.disable(lambda: None))
-    monkeypatch.setattr(frames, "_maybe_set_eval_frame", noting)
-    compiled(disabled)
-    assert [watches for _, watches in calls] == [True, False, True, False]
-    assert (calls[0][0], calls[1][0]) == (calls[3][0], calls[2][0])

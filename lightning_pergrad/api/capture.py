@@ -17,7 +17,6 @@ from lightning_pergrad.backward.options import (
     check_reduction,
     in_bytes,
 )
-from lightning_pergrad.base import torch_internals
 from lightning_pergrad.batch.description import Batch, BatchFormat, Examples
 from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.engine.flat_shards import FlatShard
@@ -26,6 +25,7 @@ from lightning_pergrad.engine.model import MeasuredModel
 from lightning_pergrad.engine.parameters import Model, contents, layer_of
 from lightning_pergrad.engine.result import BatchResult
 from lightning_pergrad.engine.session import Session
+from lightning_pergrad.engine.trial_step import require_known_torch
 
 #: By model, or for a dict of tensors by its first.
 _histories = WeakIdKeyDictionary()
@@ -50,7 +50,7 @@ class Step(Results):
             refuse_too_large(tensors, batch.size, options.max_bytes)
         key = model if isinstance(model, nn.Module) else next(iter(tensors.values()), self)
         if (history := _histories.get(key)) is None:
-            torch_internals.require()
+            require_known_torch()
             history = _histories[key] = ModelHistory()
         history.checks.read(wait=False)
         self._model = MeasuredModel(model, tensors)

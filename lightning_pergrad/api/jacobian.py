@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pergrad.api.capture import refuse_too_large
+from lightning_pergrad.api.single_batch import one_session
 from lightning_pergrad.backward.options import DEFAULT_MAX_BYTES, Options, check_count
 from lightning_pergrad.base.containers import batch_size_of
 from lightning_pergrad.batch.description import describe
 from lightning_pergrad.engine.parameters import contents, gradients_aside
-from lightning_pergrad.engine.session import Session, one_session
+from lightning_pergrad.engine.session import Session
 from lightning_pergrad.factors.factor import wide_dtype
 
 

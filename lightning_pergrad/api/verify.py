@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_pergrad.api.single_batch import one_session
 from lightning_pergrad.backward.checks import tolerance
 from lightning_pergrad.backward.options import Options, Reduction
 from lightning_pergrad.backward.sandbox import streams_rewound
@@ -16,7 +17,6 @@ from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.batch.description import Batch, BatchFormat
 from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.engine.parameters import Model, contents, gradients_aside
-from lightning_pergrad.engine.session import one_session
 
 
 @dataclass(frozen=True)

@@ -325,7 +325,7 @@ class BackwardPass:
 
     def _take_results(self, site: Site, grads: list[Tensor | None]) -> None:
         context, call = self.context, self._nodes[site.place].metadata[GraphCall]
-        handover = Handover(call, grads)
+        handover = Handover(call, grads, self.accumulator.options)
         with torch_internals.measuring():
             routes = handover.record_norms(site, self.plan, self.accumulator, context.checks)
             outcome = Outcome({r.input: found for r in routes if (found := handover.factor(r.input)) is not None})

@@ -8,9 +8,14 @@ from torch import Tensor
 
 from lightning_pergrad.backward.accumulator import NormAccumulator
 from lightning_pergrad.backward.losses import ExampleLosses
+from lightning_pergrad.backward.options import Options
+from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.factors import Factor
 from lightning_pergrad.plan.plan import Plan, Route, Site
+
+#: No less than the factors that the accumulator keeps unasked, nor than the losses, sketches and norms of a batch.
+_COPIED_BYTES = 8 << 20
 
 
 class GraphResults(NamedTuple):
@@ -44,10 +49,17 @@ class GraphCall(NamedTuple):
 
 
 class Handover:
-    """Takes the results out of `grads`, which the node has just given."""
+    """Takes the results out of `grads`, which the node has just given.
 
-    def __init__(self, call: GraphCall, grads: list[Tensor | None]) -> None:
-        call.arrived[:] = call.arrived or [grads[edge] for edge in call.sinks]
+    A CUDA graph writes its next results over these. So they are copied, but for large factors that will be reduced
+    before this pass ends.
+    """
+
+    def __init__(self, call: GraphCall, grads: list[Any], options: Options) -> None:
+        if not call.arrived:
+            all_last = options.details or options.several_backwards or torch_internals.pass_keeps_graph()
+            for tensor in (grads[edge] for edge in call.sinks):
+                call.arrived.append(tensor.clone() if all_last or tensor.nbytes <= _COPIED_BYTES else tensor)
         self._call, self._tensors = call, list(call.arrived)
         for edge in call.sinks:
             grads[edge] = None
@@ -77,8 +89,7 @@ class Handover:
         if spare:
             table = self.unpack(outline.table)
             accumulator.promise(dict.fromkeys(spare))
-            # A CUDA graph writes its next results over these.
-            accumulator.add_group([names], [table[: len(names)].flatten().clone()], outline.dtype)
+            accumulator.add_group([names], [table[: len(names)].flatten()], outline.dtype)
             held = [name for name, factor in spare.items() if factor is not None]
             accumulator.spare(held, self._tensors, lambda name: self.unpack(spare[name]))
             for diagonal, position in enumerate(outline.by_gram if checks else (), len(names)):

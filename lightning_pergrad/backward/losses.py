@@ -117,7 +117,7 @@ class LossReader:
         """A started reader for a batch of one, which is neither traced nor planned."""
         nodes = [root.node for root in roots]
         plan = plan_terms(nodes, [(place, root.output) for place, root in enumerate(roots)], None)
-        reader = cls(plan, 1, None, functools.partial(peeking, pack_hooks={}), blame)
+        reader = cls(plan, 1, None, peeking, blame)
         reader.start(nodes, running, grads)
         return reader
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from lightning_pergrad.base import torch_internals
@@ -23,12 +22,8 @@ def _slots(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
-def _holders(node: Any, pack_hooks: Mapping[int, Any]) -> Iterator[Any]:
+def _holders(node: Any) -> Iterator[Any]:
     """The placeholders that non-reentrant checkpointing left in place of the node's tensors."""
-    if not torch_internals.SHOWS_SAVED:
-        if (hook := pack_hooks.get(node._sequence_nr())) is not None:
-            yield from _holders_behind(hook)
-        return
     for name in _slots(node.__class__):
         slot = getattr(node, name)
         for saved in slot if isinstance(slot, tuple) else [slot]:
@@ -40,23 +35,15 @@ def _holders(node: Any, pack_hooks: Mapping[int, Any]) -> Iterator[Any]:
                 _check_repeatable(hook)
 
 
-def _holders_behind(pack_hook: Any) -> list[Any]:
-    """Where a saved tensor does not show its own, those of its whole checkpoint."""
-    if frame := inspect.getclosurevars(pack_hook).nonlocals.get("frame") if inspect.isfunction(pack_hook) else None:
-        return [holder for reference in frame.weak_holders if (holder := reference()) is not None]
-    _check_repeatable(pack_hook)
-    return []
-
-
 def _check_repeatable(hook: Any) -> None:
     if not getattr(hook, "__qualname__", "").startswith("save_on_cpu."):
         raise Unmeasurable(Cause.SAVED_HOOKS)
 
 
 @contextlib.contextmanager
-def peeking(node: Any, pack_hooks: Mapping[int, Any]) -> Iterator[None]:
+def peeking(node: Any) -> Iterator[None]:
     """Within this block the node's saved tensors may be read any number of times."""
-    holders = [holder for holder in _holders(node, pack_hooks) if type(holder.handles) is not _Unspent]
+    holders = [holder for holder in _holders(node) if type(holder.handles) is not _Unspent]
     for holder in holders:
         holder.handles = _Unspent(holder.handles)
     try:

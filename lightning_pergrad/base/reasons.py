@@ -65,6 +65,12 @@ class Cause(enum.Enum):
         "TorchScript or an extension ran that earlier steps did not, and was not followed. It is from the next step "
         "on, so nothing needs doing"
     )
+    NEW_COMPILED_CODE = (
+        "compiled code ran that earlier steps did not. It is followed from the next step on, so nothing needs doing"
+    )
+    UNKNOWN_COMPILER = (
+        "compiled code cannot be followed {}. Upgrade lightning-pergrad, use an earlier torch, or do not compile"
+    )
     NOT_EXPORTED = (
         "a compiled graph had reduced its gradients before another use, a hook or a check needed them. That is "
         "allowed for from the next step on, so nothing needs doing"

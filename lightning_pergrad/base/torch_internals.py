@@ -1,19 +1,17 @@
-"""The private functions of torch that the engine calls. `tests/test_private_apis.py` pins what they do.
+"""The private names of torch that the engine uses. `engine/trial_step.py` tries whether they behave as we need.
 
 Importing this never fails. A name that torch has dropped is reported by `missing`, before anything is measured.
 """
 
 import contextlib
 import functools
-import operator
 import pkgutil
-import random
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
 _PATHS: list[str] = []
@@ -60,41 +58,6 @@ _MODE_KEYS = _private("torch:_C._TorchDispatchModeKey")
 _will_execute = _private("torch:_C._will_engine_execute_node")
 _without_autocast = _private("torch:_C._DisableAutocast")
 _engine = _private("torch:autograd.Variable._execution_engine")
-#: Whether this torch's saved tensors tell how they were packed.
-SHOWS_SAVED = _find("torch:_C._autograd.SavedTensor.unpack_hook") is not None
-
-
-#: These are found on first use, as the compiler is slow to import.
-_DYNAMO = {
-    "eval_frame": "torch._dynamo.eval_frame",
-    "trace_rules": "torch._dynamo.trace_rules",
-    "reset_code_caches": "torch._dynamo:reset_code_caches",
-    "counters": "torch._dynamo.utils:counters",
-    "OutputGraph": "torch._dynamo.output_graph:OutputGraph",
-    "DDPOptimizer": "torch._dynamo.backends.distributed:DDPOptimizer",
-    "LocalSource": "torch._dynamo.source:LocalSource",
-    "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
-    "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
-    "SymbolicContext": "torch.fx.experimental.symbolic_shapes:StatelessSymbolicContext",
-    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
-    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
-    "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
-    "CompileContext": "torch._guards:CompileContext",
-    "tracing": "torch._guards:tracing",
-    "TracingContext": "torch._guards:TracingContext",
-    "aot_config": "torch._functorch.config",
-}
-_PATCHED = (
-    "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
-    "torch._dynamo.eval_frame:_maybe_set_eval_frame",
-    "torch._dynamo.trace_rules:SKIP_DIRS",
-    "torch._dynamo.trace_rules:_recompile_re",
-)
-
-
-@functools.cache
-def dynamo() -> Any:
-    return SimpleNamespace(**{name: _find(path) for name, path in _DYNAMO.items()})
 
 
 def missing() -> list[str]:
@@ -102,13 +65,33 @@ def missing() -> list[str]:
     with torch.inference_mode(False), torch.enable_grad():
         node = torch.ones((), requires_grad=True, device="cpu").sin().grad_fn
     lacking = [f"Node.{name}" for name in _NODE_ATTRIBUTES if not hasattr(type(node), name)]
-    return lacking + [path.replace(":", ".") for path in (*_PATHS, *_DYNAMO.values(), *_PATCHED) if _find(path) is None]
+    return lacking + [path.replace(":", ".") for path in _PATHS if _find(path) is None]
 
 
-def require() -> None:
-    """Raise if this version of torch lacks a private name."""
-    if lacking := missing():
-        raise RuntimeError(f"pergrad cannot measure under {describe_lack(f'torch {torch.__version__}', lacking)}")
+def check_questions() -> None:
+    """Raise unless the questions that a trial step never asks get the right answers."""
+    with torch.autocast("cpu"):
+        answers = {"autocast": is_autocasting()}
+        with measuring():
+            answers["autocast switched off"] = not is_autocasting()
+    answers["torch.func"] = not is_transforming() and torch.vmap(lambda x: x * is_transforming())(torch.ones(1)).all()
+    used, unused = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    total, order = used * unused, list[str]()
+
+    def ask(_: Any) -> None:
+        answers["the nodes of a pass"] = will_run(accumulator_of(used)) and not will_run(accumulator_of(unused))
+        answers["the kind of a pass"] = running_pass() >= 0 and pass_keeps_graph() and not pass_reaches_all_leaves()
+        after_reduction(lambda: order.append("last"))
+        at_end_of_pass(lambda: order.append("first"))
+
+    hooks_before = RemovableHandle.next_id
+    total.register_hook(ask)
+    total.backward(inputs=[used], retain_graph=True)
+    answers["the end of a pass"] = order == ["first", "last"]
+    answers["new hooks"] = RemovableHandle.next_id > hooks_before
+    for question, is_right in answers.items():
+        if not is_right:
+            raise RuntimeError(f"torch answers wrongly about {question}")
 
 
 def describe_lack(library: str, names: list[str]) -> str:
@@ -179,56 +162,9 @@ def is_faking() -> bool:
     return _dispatch_mode(_MODE_KEYS.FAKE) is not None
 
 
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """Whatever a graph or its compiler switches on or draws in this block is undone, and no backward is put off."""
-    kind = getattr(torch.accelerator.current_accelerator(check_available=True), "type", "cpu")
-    devices = [] if kind == "cpu" else [torch.accelerator.current_device_index()]
-    casts = {each: (torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", kind)}
-    # A backward that is compiled before it runs cannot know whether the graph will be retained.
-    eager_backward = {"force_non_lazy_backward_lowering": True, "donated_buffer": False}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(dynamo().without_modes())
-        stack.enter_context(dynamo().aot_config.patch(eager_backward))
-        stack.enter_context(torch.random.fork_rng(devices, device_type=kind if devices else "cuda"))
-        with_gradients = torch.is_grad_enabled()
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(with_gradients))
-        stack.callback(random.setstate, random.getstate())
-        while (hooks := saved_tensor_hooks(True)) is not None:  # A checkpoint around the graph must not see fakes.
-            torch._C._autograd._pop_saved_tensors_default_hooks()
-            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
-        for each, (enabled, dtype) in casts.items():
-            stack.callback(torch.set_autocast_enabled, each, enabled)
-            stack.callback(torch.set_autocast_dtype, each, dtype)
-        yield
-
-
-def graph_of_one_call(function: Callable[..., Any], like: Any, extra: int, outputs: int) -> Any:
-    """A graph that passes the inputs of the graph `like`, and `extra` more, to `function`.
-
-    As in `like`, the inputs that stay where they are from step to step are marked for CUDA graphs. So are the extra.
-    """
-    graph, static = torch.fx.Graph(), {"_dynamo_static_input_type": "unguarded"}
-    marks = [node.meta.get("tensor_dict", {}) for node in like.graph.find_nodes(op="placeholder")] + [static] * extra
-    inputs: list[Any] = [graph.placeholder(f"input_{position}") for position in range(len(marks))]
-    for node, mark in zip(inputs, marks, strict=True):
-        node.meta["tensor_dict"], node._dynamo_source = mark, None
-    results = graph.call_function(function, tuple(inputs))
-    graph.output(tuple(graph.call_function(operator.getitem, (results, index)) for index in range(outputs)))
-    module: Any = torch.fx.GraphModule({}, graph)
-    module.meta["dynamo_compile_id"], module._param_name_to_source = like.meta.get("dynamo_compile_id"), {}
-    return module
-
-
 def behind_ddp_sink(node: Any, output: int) -> int | None:
     """If this is the identity that DDP puts on its outputs to find unused parameters, the input of this output."""
     if node.name() != "_DDPSinkBackward":
         return None
     # Outputs that are no tensors have a number, but no edge.
     return output if output == 0 or len(node._input_metadata) == len(node.next_functions) else None
-
-
-def mark_measured(node: Any) -> None:
-    """`node` is of a graph that was made while `compiling`. Unless told, it takes some of its buffers for donated."""
-    node._forward_cls.is_measured, node._forward_cls.metadata.bw_donated_idxs = True, []

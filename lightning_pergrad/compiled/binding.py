@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_pergrad.backward.handover import GraphCall
-from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base import dynamo_internals
 from lightning_pergrad.compiled import parcel, symbols
 from lightning_pergrad.compiled.request import owners_of
 from lightning_pergrad.compiled.variant import Variant
@@ -69,7 +69,7 @@ class Binding:
                 source = sources.get(base_id(output))
                 made.put(output, labels, size) if source is None else labels.share(source, output)
         for parts in results[len(outputs) :][: effect.counts]:
-            tracer.add_count(Count(parts, in_order(len(parts))))
+            tracer.add_count(Count(parts.clone(), in_order(len(parts))))  # A CUDA graph would overwrite them.
         if tracer.listener is not None:
             effect.flow.tell(tracer.listener, args, outputs)
         follower.made([each for each in (*outputs, *written) if isinstance(each, Tensor)])
@@ -78,7 +78,7 @@ class Binding:
         node = results[-1].grad_fn
         if variant.edges is None:
             variant.edges = {edges[edge]: index for index, edge in enumerate(node.next_functions) if edge in edges}
-            torch_internals.mark_measured(node)
+            dynamo_internals.mark_measured(node)
         edge_of, own = variant.edges, {k: each.output_nr for k, each in enumerate(outputs) if _is_of(node, each)}
         reads = tuple([(edge_of[position], owners_of(pattern, size)) for position, pattern in effect.reads])
         terms = tuple([(own[k], tuple([edge_of[each] for each in below])) for k, below in effect.terms if k in own])

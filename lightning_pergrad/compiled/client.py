@@ -23,6 +23,9 @@ class GraphHistory:
     #: The parameters whose factors are needed outside: they have other uses, or hooks, or their terms cancel.
     exported: set[str] = field(default_factory=set)
     knows_ties: bool = False
+    met_compiled_code: bool = False
+    #: What `wrappers_made` was at the last batch.
+    wrappers_seen: int = -1
     #: Why a graph has run eagerly, if one has, and whether such graphs were much of a batch's work.
     refusal: Reason | None = None
     is_eager: bool = False

@@ -1,7 +1,6 @@
 """One graph as a pass of its own, on the compiler's fake tensors: what we compute here becomes part of the graph."""
 
 import contextlib
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -172,9 +171,7 @@ class InnerPass:
         plan = self._analysis.plan
         exported = {str(position) for position in (*self._request.exported, *self._derived)}
         self._collector = Collector(self._size, self._request, exported.union(map(str, plan.behind_custom_code)))
-        maker = FactorMaker(
-            self._size, fallback=False, peeking=functools.partial(peeking, pack_hooks=self._tracer.pack_hooks)
-        )
+        maker = FactorMaker(self._size, fallback=False, peeking=peeking)
         marks = (mark for mark in self.effect.outputs if mark is not None)
         if any(Reason(Cause.SHARED_NOISE) in mark.coupled for mark in marks):
             raise Unmeasurable(Cause.SHARED_NOISE)

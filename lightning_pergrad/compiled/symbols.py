@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.dynamo_internals import dynamo
 
 #: Methods are chosen at the first sizes, and serve sizes up to this many times those, or up to this number.
 _GROWTH, _SHORT = 8, 512
@@ -23,7 +23,6 @@ class Symbols:
     """Stand-ins for `args`, of which `dynamic` has the dimensions that may change, by position."""
 
     def __init__(self, args: Sequence[Any], dynamic: Mapping[int, frozenset[int]]) -> None:
-        dynamo = self._dynamo = torch_internals.dynamo()
         self._shapes = dynamo.ShapeEnv()
         self._mode = dynamo.FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self._first = sizes_of(args, dynamic)
@@ -37,16 +36,16 @@ class Symbols:
         self._lengths = [is_length for spec in specs for is_length in _are_lengths(spec)]
 
     def _number(self, value: float, source: Any) -> Any:
-        symbol = self._shapes.create_unspecified_symbol(value, source, self._dynamo.DimDynamic.DYNAMIC)
+        symbol = self._shapes.create_unspecified_symbol(value, source, dynamo.DimDynamic.DYNAMIC)
         return self._shapes.create_symfloatnode(symbol, hint=value, source=source)
 
     def _spec(self, arg: Any, dims: frozenset[int] | None, source: Any) -> Any:
-        shapes, kinds = self._shapes, self._dynamo.DimDynamic
+        shapes, kinds = self._shapes, dynamo.DimDynamic
         if not isinstance(arg, Tensor):
             return shapes.create_symintnode(shapes.create_symbol(arg, source, kinds.DUCK), hint=arg) if arg > 1 else arg
         sizes, strides = arg.shape, arg.stride()
         if dims:
-            context = self._dynamo.SymbolicContext([kinds.DUCK if d in dims else kinds.STATIC for d in range(arg.ndim)])
+            context = dynamo.SymbolicContext([kinds.DUCK if d in dims else kinds.STATIC for d in range(arg.ndim)])
             sizes, strides, _ = shapes.create_symbolic_sizes_strides_storage_offset(
                 arg, source, symbolic_context=context
             )
@@ -73,13 +72,13 @@ class Symbols:
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            with self._mode, self._dynamo.python_dispatcher():
+            with self._mode, dynamo.python_dispatcher():
                 yield
         finally:
             torch.set_autocast_cache_enabled(cached)
 
     def compiling(self) -> contextlib.AbstractContextManager[Any]:
-        return self._dynamo.tracing(self._dynamo.TracingContext(self._mode))  # type: ignore[no-any-return]
+        return dynamo.tracing(dynamo.TracingContext(self._mode))  # type: ignore[no-any-return]
 
     def values(self, sizes: Sequence[int]) -> dict[Any, int] | None:
         """What each symbol is at these sizes, or `None` if anything that was assumed does not hold there."""

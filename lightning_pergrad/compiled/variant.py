@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.backward import sketches
-from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base import dynamo_internals
 from lightning_pergrad.base.reasons import Cause, Unmeasurable, first_line
 from lightning_pergrad.compiled import inside, parcel
 from lightning_pergrad.compiled.inside import Effect, InnerPass
@@ -46,7 +46,7 @@ class Variant:
     ) -> tuple[Effect, parcel.Parcel | None, bool]:
         fakes = stand_ins.fakes()
         try:
-            with torch_internals.compiling(), stand_ins.faking(), devices.for_compiler():
+            with dynamo_internals.compiling(), stand_ins.faking(), devices.for_compiler():
                 inner = InnerPass(self.module, self.request, size, fakes)
                 found = backward(inner)
         except Unmeasurable:
@@ -70,8 +70,8 @@ class Variant:
             return inside.measured(self.module, self.request, self._size, count, *inputs)
 
         outputs = len(self.effect.outputs) + self.effect.counts + bool(sinks)
-        module = torch_internals.graph_of_one_call(measured, self.module, len(sinks), outputs)
-        with torch_internals.compiling(), self._symbols.compiling(), devices.for_compiler():
+        module = dynamo_internals.graph_of_one_call(measured, self.module, len(sinks), outputs)
+        with dynamo_internals.compiling(), self._symbols.compiling(), devices.for_compiler():
             self.function = backend(module, [*inputs, *sinks])
 
     def values_at(self, size: int, args: Sequence[Any]) -> dict[Any, int] | None:

@@ -9,7 +9,9 @@ from torch import Tensor
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.reasons import Cause, Unmeasurable
 from lightning_pergrad.batch.description import Batch
-from lightning_pergrad.rules.fused import declare_known_functions
+from lightning_pergrad.compiled.client import GraphHistory
+from lightning_pergrad.compiled.lookout import Lookout
+from lightning_pergrad.rules.fused import known_functions_declared
 from lightning_pergrad.tracing import effects
 from lightning_pergrad.tracing.calls import Label
 from lightning_pergrad.tracing.guard import CallGuard, OnBackward
@@ -27,8 +29,7 @@ class ForwardTrace:
         bare: Whether the model is a dict of tensors.
     """
 
-    def __init__(self, batch: Batch, bare: bool) -> None:
-        declare_known_functions()
+    def __init__(self, batch: Batch, bare: bool, graphs: GraphHistory) -> None:
         self.tracer = Tracer(batch.size, batch.dim if bare and not batch.fields else None)
         self.guard: CallGuard | None = None
         #: Whether records had to be read, because the step was like none before it.
@@ -38,9 +39,12 @@ class ForwardTrace:
         ]
         for tensor, dim, rows in batch.fields:
             self.tracer.anchor(tensor, dim, rows)
-        self._stance = contextlib.ExitStack()
-        if not (bare or batch.fields):  # The layers' hooks must see the data enter.
-            self._stance.enter_context(eagerly())
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(known_functions_declared())
+            undo.enter_context(contextlib.closing(Lookout(graphs, self.give_up))).start()
+            if not (bare or batch.fields):  # The layers' hooks must see the data enter.
+                undo.enter_context(eagerly())
+            self._undo = undo.pop_all()
 
     def replay_calls(self, own: Sequence[Tensor], on_backward: OnBackward, watchful: bool, audit: bool) -> None:
         self.guard = CallGuard(self.tracer, own, on_backward, watchful, audit)
@@ -93,10 +97,15 @@ class ForwardTrace:
     def stop(self) -> None:
         (self.guard or self.tracer).stop()
 
+    def give_up(self, error: Exception) -> None:
+        self.tracer.fail(error)
+        if self.guard is not None:
+            self.guard.leave_stack()
+
     def close(self) -> None:
         self.stop()
         self.tracer.close()
-        self._stance.close()
+        self._undo.close()
         self._versions.clear()
 
     @contextlib.contextmanager

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containers import tensors_in
 from lightning_pergrad.batch.description import Batch
+from lightning_pergrad.compiled import dynamo
+from lightning_pergrad.compiled.trial_compile import compiler_fault
 from lightning_pergrad.engine.forward import ForwardTrace
 from lightning_pergrad.engine.layer_hooks import Gathered, LayerHooks
 from lightning_pergrad.engine.parameters import Model, is_sharded
@@ -30,6 +32,13 @@ class MeasuredModel:
         self._layers = LayerHooks(model) if self._gathered and isinstance(model, nn.Module) else None
         #: The whole tensors that have stood in for sharded parameters, by the node at which their gradient arrives.
         self.stand_ins: dict[Any, tuple[str, Tensor]] = {}
+        self._attachment: contextlib.ExitStack | None = None
+
+    def stay_attached(self) -> None:
+        """Until `close`, what is compiled on steps that are not measured serves the measured ones too."""
+        if self._attachment is None and compiler_fault() is None:
+            self._attachment = contextlib.ExitStack()
+            self._attachment.enter_context(dynamo.attached())
 
     def name_inputs(self, trace: ForwardTrace, on_stand_in: Any, inputs: Sequence[Any]) -> list[str | None]:
         """The names of the parameters among a compiled graph's inputs. The hooks of its layers are not called."""
@@ -72,6 +81,9 @@ class MeasuredModel:
 
     def close(self) -> None:
         self.end()
+        if self._attachment is not None:
+            self._attachment.close()
+            self._attachment = None
         if self._layers is not None:
             self._layers.close()
 

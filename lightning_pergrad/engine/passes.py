@@ -79,7 +79,7 @@ class PassPlanner:
             raise Unmeasurable(Cause.LOOSE_OPERATOR)
         context = PassContext(
             self._accumulator,
-            FactorMaker(tracer.size, options.fallback, functools.partial(peeking, pack_hooks=tracer.pack_hooks)),
+            FactorMaker(tracer.size, options.fallback, peeking),
             functools.partial(self._recompute, shared_noise),
             packs=trace.packs,
             hidden_writes=tracer.hidden_writes,

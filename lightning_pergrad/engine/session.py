@@ -1,9 +1,8 @@
 """The life of one measured batch: follow the forward pass, run each backward pass's plan, leave nothing behind."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -19,11 +18,9 @@ from lightning_pergrad.base.containment import contain
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.compiled.client import GraphClient
-from lightning_pergrad.compiled.dynamo import install
 from lightning_pergrad.engine.forward import ForwardTrace
 from lightning_pergrad.engine.history import ModelHistory
 from lightning_pergrad.engine.model import MeasuredModel
-from lightning_pergrad.engine.parameters import Model, contents
 from lightning_pergrad.engine.passes import PassPlanner
 from lightning_pergrad.engine.result import BatchResult, Coupling
 from lightning_pergrad.factors.factor import wide_dtype
@@ -86,8 +83,8 @@ class Session:
             history.begin_batch()
             history.graphs.exported |= history.checks.cancelling
             if self.size > 1:  # One example's share is the whole gradient, and needs no tracing.
-                install()
-                trace = self._trace = ForwardTrace(batch, bare=not isinstance(self._model.model, torch.nn.Module))
+                is_bare = not isinstance(self._model.model, torch.nn.Module)
+                trace = self._trace = ForwardTrace(batch, is_bare, history.graphs)
                 if history.replays and trace.tracer.anchors_foreign is None:
                     trace.replay_calls(own, self._run_backward, history.watches, history.checks.audits)
                 else:
@@ -116,6 +113,8 @@ class Session:
             if trace.tracer.client is not None:
                 trace.tracer.client.close()
             trace.close()
+            if self._history.graphs.met_compiled_code:
+                self._model.stay_attached()
             self._history.learn(trace)
             self._history.graphs.exported |= self._accumulator.repeated
         self._end_pass()
@@ -362,15 +361,3 @@ class Session:
         errors = list(self._accumulator.errors)
         self._accumulator.errors.clear()
         return errors
-
-
-@contextlib.contextmanager
-def one_session(model: Model, batch: Batch, options: Options) -> Iterator[Session]:
-    """Measure a batch with nothing taken from earlier ones: every call is traced, and every parameter checked."""
-    torch_internals.require()
-    tensors, own = contents(model)
-    with contextlib.closing(MeasuredModel(model, tensors)) as measured:
-        session = Session(measured, ModelHistory(), batch.size, options)
-        session.open(batch, own)
-        with contextlib.closing(session):
-            yield session

@@ -13,7 +13,8 @@ from lightning_pergrad.base.containers import Path, snapshot
 from lightning_pergrad.batch.description import Batch, BatchFormat
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.compiled.dynamo import install
+from lightning_pergrad.compiled.client import GraphHistory
+from lightning_pergrad.compiled.lookout import Lookout
 from lightning_pergrad.integration.collation import content_id
 from lightning_pergrad.integration.loaders import RUNNING, Tapped, tap, why_untapped
 from lightning_pergrad.integration.shadows import Shadow
@@ -43,6 +44,7 @@ class SampleIdTracker:
         self._trainer, self._format, self._guard, self._is_due = trainer, format, guard, is_due
         self._callback = callback
         self._tracer: Tracer | None = None
+        self._graphs = GraphHistory()
         self._hooks: tuple[list[Any], bool] = [], False
         self._arrival: Callable[[Any], Origin] | None = None
         self._shadows = [
@@ -130,7 +132,8 @@ class SampleIdTracker:
 
         self._arrival = arrive
         self._tracer = tracer
-        install()  # A compiled hook then tells the tracer what it does.
+        self._lookout = Lookout(self._graphs, tracer.fail)  # A compiled hook then tells the tracer what it does.
+        self._lookout.start()
         tracer.start()
 
     def forget(self) -> None:
@@ -138,6 +141,7 @@ class SampleIdTracker:
         tracer, self._tracer, self._arrival = self._tracer, None, None
         if tracer is not None:
             tracer.close()
+            self._lookout.close()
 
     def origin(self, batch: Any) -> Origin | None:
         """That of the batch, now that the hooks are done with it."""

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.engine.flat_shards import is_unit
 from lightning_pergrad.engine.parameters import is_sharded
+from lightning_pergrad.engine.trial_step import torch_fault
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -39,8 +40,10 @@ def is_compiled(model: nn.Module) -> bool:
 def obstacle(model: nn.Module, automatic: bool) -> str | None:
     """What keeps this model from being measured, if anything does, with or without `automatic` optimization."""
     lacking = [name for name in ("_comm_hooks", "_join_config") for ddp in replicators(model) if not hasattr(ddp, name)]
-    if lacking := lacking + torch_internals.missing():
+    if lacking:
         return torch_internals.describe_lack(f"torch {torch.__version__}", lacking)
+    if (fault := torch_fault()) is not None:
+        return fault
     for layer in model.modules():
         if isinstance(layer, nn.DataParallel) and len(layer.device_ids) > 1:
             return "DataParallel"

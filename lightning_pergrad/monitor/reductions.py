@@ -128,7 +128,7 @@ def _is_weighted(node: Any) -> bool:
 def _saved(node: Any, name: str) -> Number | None:
     """`None` if it was packed: unpacking may run a checkpoint's forward pass again."""
     raw = getattr(node, f"_raw_saved_{name}", None)
-    if raw is not None and not (torch_internals.SHOWS_SAVED and raw.unpack_hook is None):
+    if raw is not None and raw.unpack_hook is not None:
         return None
     value: Number | None = getattr(node, f"_saved_{name}", None)
     return value

@@ -1,5 +1,6 @@
 """Fused kernels of Liger, flash-attn and torchao. None of those libraries is imported here."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -18,7 +19,7 @@ from lightning_pergrad.factors.outer import product
 from lightning_pergrad.rules.rows import sort_rows
 from lightning_pergrad.rules.use import Decline, Use, pools_examples, register_rule
 from lightning_pergrad.tracing.counts import Count
-from lightning_pergrad.tracing.declared import declare_function
+from lightning_pergrad.tracing.declared import declared_forward
 from lightning_pergrad.tracing.owners import Owners
 from lightning_pergrad.tracing.tracer import Tracer
 
@@ -31,17 +32,38 @@ _APART = re.compile(
 )
 _HOMES = ("liger_kernel.", "flash_attn.", "torchao.")
 _CALL = object()
-_modules_seen = [0]
 
 
-def declare_known_functions() -> None:
-    """Declare those that have been imported since the last call."""
-    if len(sys.modules) != _modules_seen[0]:
-        _modules_seen[0] = len(sys.modules)
-        for function in torch.autograd.Function.__subclasses__():
-            if _APART.fullmatch(function.__name__) and function.__module__.startswith(_HOMES):
-                on_call = functools.partial(_note_loss, inspect.signature(function.forward))
-                declare_function(function, on_call if function.__name__ in _LOSSES else None)
+@contextlib.contextmanager
+def known_functions_declared() -> Iterator[None]:
+    """Within this block, the `forward` of each such function that has been imported has a wrapper."""
+    wrapped = [
+        (function, own, ours) for function, own, ours in _wrappers(len(sys.modules)) if _forward(function) is own
+    ]
+    for function, _, ours in wrapped:
+        function.forward = ours
+    try:
+        yield
+    finally:
+        for function, own, ours in wrapped:
+            if _forward(function) is ours:
+                function.forward = own
+
+
+def _forward(function: type) -> Any:
+    return vars(function).get("forward")
+
+
+@functools.lru_cache(maxsize=1)
+def _wrappers(modules_imported: int) -> list[tuple[Any, Any, Any]]:
+    """Each function's class, its own `forward`, and ours."""
+    found = []
+    for function in torch.autograd.Function.__subclasses__():
+        if _APART.fullmatch(function.__name__) and function.__module__.startswith(_HOMES) and _forward(function):
+            on_call = functools.partial(_note_loss, inspect.signature(function.forward))
+            ours = declared_forward(function, on_call if function.__name__ in _LOSSES else None)
+            found.append((function, _forward(function), ours))
+    return found
 
 
 def _note_loss(signature: inspect.Signature, tracer: Tracer, args: Any, kwargs: Any, result: Any) -> None:

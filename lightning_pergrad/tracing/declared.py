@@ -37,7 +37,7 @@ def keeps_examples_apart(code: T) -> T:
     """
     operator: Any = getattr(code, "_opoverload", code)
     if isinstance(code, type) and issubclass(code, torch.autograd.Function):
-        declare_function(code)
+        code.forward = declared_forward(code)  # type: ignore[method-assign]
     elif hasattr(operator, "overloads") or hasattr(operator, "overloadpacket"):
         APART.add(
             operator_name(getattr(operator, operator.overloads()[0]) if hasattr(operator, "overloads") else operator)
@@ -50,10 +50,11 @@ def keeps_examples_apart(code: T) -> T:
     return code
 
 
-def declare_function(function: Any, on_call: OnCall | None = None) -> None:
-    """Nothing tells a mode that a custom function is called, so its `forward` gets a wrapper."""
-    if not hasattr(function.forward, "is_declared"):
-        function.forward = staticmethod(_declared(function.forward, is_opaque=True, on_call=on_call))
+def declared_forward(function: Any, on_call: OnCall | None = None) -> Any:
+    """Nothing tells a mode that a custom function is called, so its `forward` needs this wrapper."""
+    if hasattr(function.forward, "is_declared"):
+        return staticmethod(function.forward)
+    return staticmethod(_declared(function.forward, is_opaque=True, on_call=on_call))
 
 
 def _declared(function: Callable[..., Any], is_opaque: bool, on_call: OnCall | None = None) -> Callable[..., Any]:

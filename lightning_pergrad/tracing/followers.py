@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lightning_pergrad.base import torch_internals
-from lightning_pergrad.tracing.guard import CallGuard, hide_guards
+from lightning_pergrad.tracing.guard import CallGuard
 from lightning_pergrad.tracing.tracer import Tracer
 
 
@@ -47,7 +47,6 @@ def followers() -> list[Follower]:
 
 def give_up(error: Exception) -> None:
     """The traces on this thread have missed something, and must not be believed."""
-    hide_guards(False)
     for follower in followers():
         follower.tracer.fail(error)
         if follower.guard is not None:

@@ -82,14 +82,18 @@ class CallGuard(TorchFunctionMode):
         self._state, self._forget = self._known.get, self._known.pop
         self._quick = self._quick_when_ready = {} if self.watchful else QUICK_EFFECTS
         self._made_without_gradients: list[int] = []
-        self._is_tracing = False
+        self._is_started = self._is_tracing = False
 
     def start(self) -> None:
+        if self.tracer.error is not None:
+            return
+        self._is_started = True
         self.tracer.start() if self.watchful else self.tracer.unpause()
         if self not in torch_internals.function_modes():
             torch_internals.push_function_mode(self)
 
     def stop(self) -> None:
+        self._is_started = False
         self.leave_stack()
         self.tracer.stop()
 
@@ -101,6 +105,8 @@ class CallGuard(TorchFunctionMode):
 
     def enter_stack(self, below: int) -> None:
         """Modes leave the stack from its top, so each must find itself where it was."""
+        if not self._is_started or self.tracer.error is not None:
+            return
         above = [torch_internals.pop_function_mode() for _ in range(below, torch_internals.count_function_modes())]
         for mode in (self, *reversed(above)):
             torch_internals.push_function_mode(mode)
@@ -175,7 +181,7 @@ class CallGuard(TorchFunctionMode):
     def _prepare(self, with_gradients: bool, args: Any, kwargs: Any) -> None:
         """A custom function runs without gradients, and then gives its outputs a node that no call has made."""
         self.packs |= saved_tensor_hooks(False) is not None
-        if is_transforming() or (self.packs and not torch_internals.SHOWS_SAVED):
+        if is_transforming():
             raise _Unguardable
         self._quick = self._quick_when_ready if with_gradients else {}
         if with_gradients:
@@ -292,19 +298,19 @@ class CallGuard(TorchFunctionMode):
         self.nodes.stamp(nodes)
 
 
-def hide_guards(hidden: bool) -> None:
-    """While the compiler watches this thread it must find no guard, or it would trace that and compile again."""
-    if hidden and torch_internals.count_function_modes() == 1:  # As it nearly always is.
-        if isinstance(mode := torch_internals.pop_function_mode(), CallGuard):
-            vars(_thread).setdefault("hidden", []).append((mode, 0))
-        else:
-            torch_internals.push_function_mode(mode)
-    elif hidden and torch_internals.count_function_modes():
-        guards = [mode for mode in torch_internals.function_modes() if isinstance(mode, CallGuard)]
-        vars(_thread).setdefault("hidden", []).extend([(guard, guard.leave_stack()) for guard in guards])
-    elif not hidden:
-        for guard, below in reversed(vars(_thread).pop("hidden", ())):
-            guard.enter_stack(below)
+def hide_guards() -> None:
+    """Take this thread's guards off the stack of modes, until the matching `show_guards`."""
+    guards = [mode for mode in torch_internals.function_modes() if isinstance(mode, CallGuard)]
+    vars(_thread).setdefault("hidden", []).append([(guard, guard.leave_stack()) for guard in guards])
+
+
+def show_guards() -> None:
+    for guard, below in reversed(_thread.hidden.pop() if getattr(_thread, "hidden", None) else ()):
+        guard.enter_stack(below)
+
+
+def forget_hidden_guards() -> None:
+    vars(_thread).pop("hidden", None)
 
 
 def _tensors(args: Any, kwargs: Any) -> list[Tensor]:

@@ -100,9 +100,8 @@ class Tracer(TorchDispatchMode):
         self.hidden_writes = False
         #: How many calls have brought together two tensors that need gradients.
         self.joins = 0
-        #: Whether any call ran under `saved_tensors_hooks`. On older torch, also the hook of each node, by its number.
+        #: Whether any call ran under `saved_tensors_hooks`.
         self.packs = False
-        self.pack_hooks: dict[int, Any] = {}
         #: Whether torch's fused kernels for inference ran, which a function mode would switch off.
         self.saw_fused_inference = False
         self.activity = Activity()
@@ -258,10 +257,7 @@ class Tracer(TorchDispatchMode):
         tensors: list[Tensor] = []
         if self._replayer is not None:
             self._replayer.before_operator()
-        if (hooks := torch_internals.saved_tensor_hooks(False)) is not None:
-            # A custom function's node is made before its operators run, and a built-in one's just before this.
-            self.packs = True
-            self.pack_hooks.setdefault(torch_internals.next_node_number() - 1, hooks[0])
+        self.packs |= torch_internals.saved_tensor_hooks(False) is not None
         if (position := _LAYERS.get(func)) is not None:
             self._anchor_latent(args[position], args[position + 1])
         described = self._describe(args, tensors)

@@ -101,7 +101,10 @@ def test_accumulation_and_autocast(large):
     assert_steps_match(task, steps, rtol=5e-2)
 
 
-def test_training_is_the_same_bit_for_bit_and_the_users_graphs_are_too():
+@pytest.mark.parametrize("every", [1, 2])
+def test_training_is_the_same_bit_for_bit_and_the_users_graphs_are_too(every):
+    """Only a graph that was compiled for training before the first measured step is compiled again."""
+
     def train(callbacks):
         torch.compiler.reset()
         torch.manual_seed(0)
@@ -111,9 +114,9 @@ def test_training_is_the_same_bit_for_bit_and_the_users_graphs_are_too():
         )
         return list(task.parameters()), torch.get_rng_state(), torch._dynamo.utils.counters["stats"] - before
 
-    plain, ours = train([]), train([PerGradCallback(every_n_steps=2, strict=True)])
+    plain, ours = train([]), train([PerGradCallback(every_n_steps=every, strict=True)])
     assert all(map(torch.equal, [*plain[0], plain[1]], [*ours[0], ours[1]]))
-    assert plain[2] == ours[2]
+    assert plain[2] == ours[2] if every == 1 else ours[2]["unique_graphs"] == plain[2]["unique_graphs"] + 1
 
 
 def test_a_model_that_cannot_be_measured_inside_is_measured_on_logging_steps(capsys):
