@@ -84,6 +84,8 @@ class BackwardPass:
         #: The terms that compiled graphs have read.
         self.graph_losses, self._terms = NO_LOSSES, analysis.terms
         self._nodes = nodes
+        # An inner pass is closed after its graph has gone, and the nodes' metadata with it.
+        self._graph_calls: list[GraphCall] = [nodes[site.place].metadata[GraphCall] for site in self.plan.graphs]
         self._groups = GroupedReducer(self.maker.size, self.accumulator)
         self._handles: list[Any] = []
         self._inner: dict[int, BackwardPass] = {}
@@ -132,8 +134,8 @@ class BackwardPass:
             inner.close()
         for handle in self._handles:
             handle.remove()
-        for site in self.plan.graphs if self._nodes else ():
-            self._nodes[site.place].metadata[GraphCall].arrived.clear()
+        while self._graph_calls:
+            self._graph_calls.pop().arrived.clear()
         self._nodes.clear()
         self._handles, self._inner, self._inbox = [], {}, {}
         self._flush()

@@ -5,6 +5,7 @@ Importing this never fails. A name that torch has dropped is reported by `missin
 
 import contextlib
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -59,6 +60,8 @@ _will_execute = _private("torch:_C._will_engine_execute_node")
 _without_autocast = _private("torch:_C._DisableAutocast")
 _engine = _private("torch:autograd.Variable._execution_engine")
 
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+
 
 def missing() -> list[str]:
     """The private names that this version of torch lacks."""
@@ -77,6 +80,7 @@ def check_questions() -> None:
     answers["torch.func"] = not is_transforming() and torch.vmap(lambda x: x * is_transforming())(torch.ones(1)).all()
     used, unused = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
     total, order = used * unused, list[str]()
+    answers["the numbers of nodes"] = node_number(total.grad_fn) == next_node_number() - 1
 
     def ask(_: Any) -> None:
         answers["the nodes of a pass"] = will_run(accumulator_of(used)) and not will_run(accumulator_of(unused))

@@ -21,7 +21,7 @@ from lightning_pergrad.base import dynamo_internals
 from lightning_pergrad.base.dynamo_internals import callback_chain, dynamo
 from lightning_pergrad.compiled.wrapper import CompiledGraph
 from lightning_pergrad.tracing.followers import followers, give_up
-from lightning_pergrad.tracing.guard import hide_guards, show_guards
+from lightning_pergrad.tracing.guard import hide_guards, show_guards, with_guards_shown
 
 #: The files whose wrappers and hooks end up inside a user's model, and must not break its graph.
 _TRACEABLE = ("declared.py", "layer_hooks.py")
@@ -50,8 +50,9 @@ class _Backend:
         before = counts["total"]
         plain = self._backend(module, inputs, **options)
         if counts["total"] == before:  # The operators and their autograd nodes stay where the tracer sees them.
-            return plain
-        return CompiledGraph(module, plain, functools.partial(self._backend, **options))
+            return functools.partial(with_guards_shown, plain)
+        graph = CompiledGraph(module, plain, functools.partial(self._backend, **options))
+        return functools.partial(with_guards_shown, graph)
 
 
 class _FrameCallback:

@@ -22,7 +22,7 @@ def compiler_fault() -> str | None:
     try:
         counters = copy.deepcopy(dynamo.counters)
         with looking_away(followers()), torch.compiler.set_stance("default"), dynamo.config.patch(disable=False):
-            fault = _try_compiling()
+            fault = _try_compiling(fullgraph=False) or _try_compiling(fullgraph=True)
         dynamo.counters.clear()
         dynamo.counters.update(counters)
     except Exception as error:
@@ -30,7 +30,7 @@ def compiler_fault() -> str | None:
     return fault and f"under torch {torch.__version__}, where {fault}"
 
 
-def _try_compiling() -> str | None:
+def _try_compiling(fullgraph: bool) -> str | None:
     guard = CallGuard(Tracer(2), (), lambda run, _: run(), watchful=False, audit=False)
     graphs: list[Any] = []
     guarded: list[bool] = []
@@ -44,7 +44,7 @@ def _try_compiling() -> str | None:
         return run
 
     # Dynamo skips our files, and so the function must be one of torch's.
-    compiled, data = torch.compile(torch.neg, backend=backend), torch.ones(2, device="cpu")
+    compiled, data = torch.compile(torch.neg, backend=backend, fullgraph=fullgraph), torch.ones(2, device="cpu")
     compiled(data)
     try:
         with attached():

@@ -48,7 +48,7 @@ class Summed(Factor):
             sums = with_triton("summed_products", terms[0], self.dims, *terms[1:])
             if sums is not None:
                 return sums
-        parts = spans(terms[0].shape[0], math.prod(terms[0].shape[1:]) * (len(terms) > 1), self.device)
+        parts = spans(terms[0].shape[0], math.prod(terms[0].shape[1:]) if len(terms) > 1 else 0, self.device)
         return join([self._sum(*[cut(term, part) for term in terms]) for part in parts])
 
     def sq_terms(self, alone: bool) -> Tensor:

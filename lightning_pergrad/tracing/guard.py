@@ -309,6 +309,17 @@ def show_guards() -> None:
         guard.enter_stack(below)
 
 
+def with_guards_shown(function: Callable[..., Any], *args: Any) -> Any:
+    """Under `fullgraph=True`, Dynamo drops its callback around a graph without telling anyone."""
+    if not getattr(_thread, "hidden", None):
+        return function(*args)
+    show_guards()
+    try:
+        return function(*args)
+    finally:
+        hide_guards()
+
+
 def forget_hidden_guards() -> None:
     vars(_thread).pop("hidden", None)
 

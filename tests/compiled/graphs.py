@@ -51,7 +51,7 @@ def assert_inside(model, batch, compiled, losses=squares, rtol=1e-4, inside=True
     step = step_of(model, batch, compiled, **options)
     assert not step._session.take_errors()
     assert (refusal(step) is None) == inside, str(refusal(step))
-    assert not step.uncovered
+    assert step.uncovered == {}
     assert_close(step.param_norms, norms_of(want), rtol)
     assert_close({name: p.grad for name, p in model.named_parameters() if name in plain}, plain, rtol)
     if options.get("grads"):

@@ -83,12 +83,12 @@ def test_compiled_code_that_first_runs_late_costs_one_named_step():
     compiled = torch.compile(oracle.squares, backend=Backend(), fullgraph=True)
     for _ in range(4):
         step_of(model, batch, oracle.squares)
-    assert all("compiled code ran" in step_of(model, batch, compiled).uncovered[name] for name in ["0.bias"])
+    assert "compiled code ran" in step_of(model, batch, compiled).uncovered["0.bias"]
     assert_inside(model, batch, compiled)
 
 
 def test_a_compiler_that_behaves_otherwise_is_named_and_left_alone(monkeypatch):
-    monkeypatch.setattr(dynamo, "show_guards", lambda: None)  # As if `disable` no longer set the callback.
+    monkeypatch.setattr(dynamo, "show_guards", lambda: None)  # As if leaving no longer set the callback.
     trial_compile.compiler_fault.cache_clear()
     model, backend, x, before = network(), Backend(), torch.randn(5, 4), dynamos_state()
     compiled, want = (

@@ -190,3 +190,21 @@ def test_torchs_linear_cross_entropy(chunked):
         step = measure(model, batch, loss)
         assert list(step.uncovered) == (["1.weight"] if chunked else [])
         oracle.assert_close(step.param_norms, oracle.norms_of({name: want[name] for name in step.param_norms}))
+
+
+def test_a_known_librarys_function_is_wrapped_only_while_a_batch_is_measured(monkeypatch):
+    class ApplyRotaryEmb(torch.autograd.Function):
+        __module__ = "flash_attn.layers.rotary"
+
+        @staticmethod
+        def forward(ctx, x):
+            return torch.from_numpy(2 * x.detach().numpy())
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    monkeypatch.setitem(sys.modules, ApplyRotaryEmb.__module__, sys)
+    own = ApplyRotaryEmb.forward
+    assert_norms(twice(ApplyRotaryEmb.apply), (randn(3, 4),))
+    assert ApplyRotaryEmb.forward is own
