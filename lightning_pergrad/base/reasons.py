@@ -65,6 +65,10 @@ class Cause(enum.Enum):
         "TorchScript or an extension ran that earlier steps did not, and was not followed. It is from the next step "
         "on, so nothing needs doing"
     )
+    CHANGED_BLOCK = (
+        "one of the model's blocks did something else than on earlier steps, and was not followed. It is from the next "
+        "step on, so nothing needs doing"
+    )
     NEW_COMPILED_CODE = (
         "compiled code ran that earlier steps did not. It is followed from the next step on, so nothing needs doing"
     )

@@ -7,16 +7,17 @@ import contextlib
 import functools
 import operator
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
 _PATHS: list[str] = []
 _NODE_ATTRIBUTES = ("_input_metadata", "_sequence_nr", "_saved_self", "_raw_saved_self")
+_CALL_SLOT = "_compiled_call_impl"
 _AS_IS = contextlib.nullcontext()
 
 
@@ -61,6 +62,10 @@ _without_autocast = _private("torch:_C._DisableAutocast")
 _engine = _private("torch:autograd.Variable._execution_engine")
 
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+#: A module's own tables, by name.
+children_of, parameters_of, buffers_of = map(operator.attrgetter, ("_modules", "_parameters", "_buffers"))
 
 
 def missing() -> list[str]:
@@ -172,3 +177,47 @@ def behind_ddp_sink(node: Any, output: int) -> int | None:
         return None
     # Outputs that are no tensors have a number, but no edge.
     return output if output == 0 or len(node._input_metadata) == len(node.next_functions) else None
+
+
+@functools.cache
+def saved_tensor_names(kind: type) -> tuple[str, ...]:
+    """Those of a kind of node, as in PyTorch's derivative formulas."""
+    return tuple(name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+@functools.cache
+def saved_argument_names(kind: type) -> tuple[str, ...]:
+    """What else a kind of node saves."""
+    names = (name.removeprefix("_saved_") for name in dir(kind) if name.startswith("_saved_"))
+    return tuple(name for name in names if name not in saved_tensor_names(kind))
+
+
+def saved_reader(*names: str) -> Callable[[Any], Any]:
+    return operator.attrgetter(*[f"_saved_{name}" for name in names])
+
+
+def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module with its hooks, past any redirection."""
+    return module._call_impl(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def calls_redirected(calls: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """In this block, calling each module calls its function instead, unless the module is compiled.
+
+    This is the slot that `Module.compile` uses. Copies and pickles leave it out, and unlike a hook it keeps no layer
+    off torch's fast paths.
+    """
+    for module, call in calls.items():
+        vars(module).setdefault(_CALL_SLOT, call)
+    try:
+        yield
+    finally:
+        for module, call in calls.items():
+            if vars(module).get(_CALL_SLOT) is call:
+                del vars(module)[_CALL_SLOT]
+
+
+def is_flattened(tensor: Tensor) -> bool:
+    """Whether `FullyShardedDataParallel` has made this tensor, or has taken it into a flat one."""
+    return "_fsdp_flattened" in vars(tensor)

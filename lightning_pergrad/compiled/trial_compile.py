@@ -31,7 +31,7 @@ def compiler_fault() -> str | None:
 
 
 def _try_compiling(fullgraph: bool) -> str | None:
-    guard = CallGuard(Tracer(2), (), lambda run, _: run(), watchful=False, audit=False)
+    guard = CallGuard(Tracer(2), lambda run, _: run(), watchful=False, audit=False)
     graphs: list[Any] = []
     guarded: list[bool] = []
 

@@ -1,7 +1,7 @@
 """Following one batch's forward passes."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,9 +13,11 @@ from lightning_pergrad.compiled.client import GraphHistory
 from lightning_pergrad.compiled.lookout import Lookout
 from lightning_pergrad.rules.fused import known_functions_declared
 from lightning_pergrad.tracing import effects
+from lightning_pergrad.tracing.blocks import Block, BlockHistory, BlockRunner
 from lightning_pergrad.tracing.calls import Label
 from lightning_pergrad.tracing.guard import CallGuard, OnBackward
 from lightning_pergrad.tracing.records import NodeRecord
+from lightning_pergrad.tracing.signatures import ArgumentChecks
 from lightning_pergrad.tracing.tracer import Tracer, eagerly
 
 #: A replayed call may leave these without a record: cached casts, and views whose base was written to.
@@ -32,7 +34,8 @@ class ForwardTrace:
     def __init__(self, batch: Batch, bare: bool, graphs: GraphHistory) -> None:
         self.tracer = Tracer(batch.size, batch.dim if bare and not batch.fields else None)
         self.guard: CallGuard | None = None
-        #: Whether records had to be read, because the step was like none before it.
+        self.blocks: BlockRunner | None = None
+        #: Whether the step was like none before it, or had nodes that only a watchful tracer can account for.
         self.was_new = False
         self._versions = [
             (field.tensor, field.tensor._version) for field in batch.fields if not field.tensor.is_inference()
@@ -46,9 +49,29 @@ class ForwardTrace:
                 undo.enter_context(eagerly())
             self._undo = undo.pop_all()
 
-    def replay_calls(self, own: Sequence[Tensor], on_backward: OnBackward, watchful: bool, audit: bool) -> None:
-        self.guard = CallGuard(self.tracer, own, on_backward, watchful, audit)
+    def replay_calls(self, on_backward: OnBackward, watchful: bool, audit: bool) -> None:
+        self.guard = CallGuard(self.tracer, on_backward, watchful, audit)
         self.tracer.tell_first(self.guard)
+
+    def declare(self, own: Sequence[Tensor], blocks: Callable[[], Sequence[Block]], history: BlockHistory) -> None:
+        """Say which tensors are the model's `own`, and let its safe `blocks` run without the guard."""
+        if self.guard is None:
+            self.tracer.declare(own)
+        elif self.guard.watchful or not history.is_trusted or not (found := blocks()):
+            self.guard.states.declare(own)
+        else:
+            self.blocks = BlockRunner(self.guard, history)
+            self._undo.enter_context(self.blocks.around(found, own))
+
+    def check_blocks(self, arguments: ArgumentChecks, nodes: Sequence[Any]) -> None:
+        if self.blocks is not None and not arguments.hold(nodes):
+            raise self.blocks.changed()
+
+    def may_hook_weights(self, hooks_in_batch: bool) -> bool:
+        """Whether a gradient hook may have been put on something that is computed from weights alone."""
+        if self.guard is None or (self.blocks is not None and self.blocks.unguarded):
+            return hooks_in_batch
+        return self.guard.hooked_weights
 
     @property
     def packs(self) -> bool:
@@ -79,15 +102,18 @@ class ForwardTrace:
         return tuple([tensor._version - version for tensor, version in self._versions])
 
     def records(self, nodes: Sequence[Any]) -> list[NodeRecord | None]:
-        key, guard, self.was_new = self.tracer.key, self.guard, True
+        key, guard = self.tracer.key, self.guard
+        if self.blocks is not None:
+            self.blocks.check(nodes)
         if guard is not None:
             guard.stamp(nodes)
             if guard.nodes.unexpected:
                 effects.distrust(guard.nodes.unexpected)
         records = [node.metadata.get(key) for node in nodes]
-        if guard is not None and not guard.watchful and not guard.nodes.unexpected:
-            unknown = (node for node, record in zip(nodes, records, strict=True) if record is None)
-            if any(node.name() not in _UNRECORDED for node in unknown):
+        unknown = (node for node, record in zip(nodes, records, strict=True) if record is None)
+        if any(node.name() not in _UNRECORDED for node in unknown):
+            self.was_new = True
+            if guard is not None and not guard.watchful and not guard.nodes.unexpected:
                 raise Unmeasurable(Cause.LOOSE_OPERATOR)
         return records
 
@@ -112,14 +138,15 @@ class ForwardTrace:
     def inside_backward(self) -> Iterator[None]:
         """Follow a forward pass that runs during a backward pass. Its thread may number nodes in its own way."""
         was_on, outer = self.tracer in torch_internals.dispatch_modes(), self.guard
+        blocks, self.blocks = self.blocks, None
         try:
             if outer is not None:
                 outer.states.retire()
-                self.replay_calls((), lambda run, _: run(), watchful=True, audit=outer.audit)
+                self.replay_calls(lambda run, _: run(), watchful=True, audit=outer.audit)
             self.start()
             yield
         finally:
-            inner, self.guard = self.guard, outer
+            inner, self.guard, self.blocks = self.guard, outer, blocks
             (inner or self.tracer).stop()
             self.tracer.tell_first(outer)
             if was_on:

@@ -9,13 +9,14 @@ from lightning_pergrad.compiled.client import GraphHistory
 from lightning_pergrad.engine.forward import ForwardTrace
 from lightning_pergrad.engine.grad_hooks import GradHooks, find_grad_hooks
 from lightning_pergrad.engine.model import MeasuredModel
+from lightning_pergrad.tracing.blocks import BlockHistory
 
 
 class ModelHistory:
     """What earlier batches have shown about one model. It holds none of the model's tensors."""
 
     def __init__(self) -> None:
-        self.checks, self.graphs = CheckSchedule(), GraphHistory()
+        self.checks, self.graphs, self.blocks = CheckSchedule(), GraphHistory(), BlockHistory()
         #: The parameters whose nodes had other people's hooks when that was last looked into.
         self.hooked: frozenset[str] = frozenset()
         self.grad_hooks = GradHooks.NONE

@@ -14,7 +14,8 @@ from lightning_pergrad.compiled import dynamo
 from lightning_pergrad.compiled.trial_compile import compiler_fault
 from lightning_pergrad.engine.forward import ForwardTrace
 from lightning_pergrad.engine.layer_hooks import Gathered, LayerHooks
-from lightning_pergrad.engine.parameters import Model, is_sharded
+from lightning_pergrad.engine.parameters import Model, blocks_of, is_sharded
+from lightning_pergrad.tracing.blocks import Block
 from lightning_pergrad.tracing.layout import FREE
 
 
@@ -39,6 +40,10 @@ class MeasuredModel:
         if self._attachment is None and compiler_fault() is None:
             self._attachment = contextlib.ExitStack()
             self._attachment.enter_context(dynamo.attached())
+
+    def blocks(self) -> list[Block]:
+        """Those that might run without the guard. The layers of a sharded model need it, to name what is gathered."""
+        return blocks_of(self.model) if self._gathered is None and isinstance(self.model, nn.Module) else []
 
     def name_inputs(self, trace: ForwardTrace, on_stand_in: Any, inputs: Sequence[Any]) -> list[str | None]:
         """The names of the parameters among a compiled graph's inputs. The hooks of its layers are not called."""

@@ -11,52 +11,86 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.torch_internals import buffers_of, children_of, parameters_of
 from lightning_pergrad.engine.flat_shards import FlatShard, flat_shards
+from lightning_pergrad.tracing.blocks import Block
 from lightning_pergrad.tracing.storages import PLAIN_TYPES
 
 Model = nn.Module | Mapping[str, Tensor]
-_TABLES = operator.attrgetter("_modules", "_parameters", "_buffers")
-_KEYS, _VALUES = operator.methodcaller("keys"), operator.methodcaller("values")
+_VALUES = operator.methodcaller("values")
 _outlines = WeakIdKeyDictionary()
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
 
 class _Outline:
-    """Where a module has its parameters. Holds the modules weakly, and none of their tensors."""
+    """Where a module has its parameters and its blocks. Holds the modules weakly, and none of their tensors."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.named_modules())
-        self._modules = [weakref.ref(module) for _, module in modules]
-        self._keys, slots, _ = self._read([module for _, module in modules])
-        names = (f"{prefix}.{name}".lstrip(".") for prefix, module in modules for name in _KEYS(module._parameters))
+        named = list(model.named_modules())
+        modules = [module for _, module in named]
+        self._modules = list(map(weakref.ref, modules))
+        self._identity, slots = self._read(modules)
+        names = [f"{prefix}.{name}".lstrip(".") for prefix, module in named for name in parameters_of(module).keys()]  # noqa: SIM118
         firsts: dict[int, tuple[str, int]] = {}
         for position, (name, tensor) in enumerate(zip(names, slots, strict=True)):
             if tensor is not None:
                 firsts.setdefault(id(tensor), (plain_name(name), position))
-        self._places = list(firsts.values())
-        self.is_flat = any("_fsdp_flattened" in vars(tensor) for tensor in slots if tensor is not None)
+        self._names = [name for name, _ in firsts.values()]
+        self._places = [position for _, position in firsts.values()]
+        self._blocks = list(_find_blocks(named))
+        self.is_flat = any(tensor is not None and torch_internals.is_flattened(tensor) for tensor in slots)
 
     @staticmethod
-    def _read(modules: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        """What identifies the tree, its parameters and its buffers. These loops run in C."""
-        children, parameters, buffers = zip(*map(_TABLES, modules), strict=True)
-        slots = list(_each(_VALUES, parameters))
-        keys = [*_each(_KEYS, children + parameters), *map(id, _each(_VALUES, children)), *map(id, slots)]
-        return keys, slots, list(_each(_VALUES, buffers))
+    def _read(modules: list[Any]) -> tuple[list[int], list[Any]]:
+        """What identifies the tree and its parameters, and those. These loops run in C."""
+        slots = list(_values(parameters_of, modules))
+        return [*map(id, _values(children_of, modules)), *map(id, slots)], slots
+
+    def _alive(self) -> list[Any] | None:
+        modules = list(map(weakref.ref.__call__, self._modules))
+        return None if None in modules else modules
 
     def contents(self) -> tuple[dict[str, Tensor], list[Tensor]] | None:
         """`None` if the model has changed."""
-        if None in (modules := [reference() for reference in self._modules]):
+        if (modules := self._alive()) is None:
             return None
-        keys, slots, buffers = self._read(modules)
-        if keys != self._keys:
+        identity, slots = self._read(modules)
+        if identity != self._identity:
             return None
-        named = {name: slots[position] for name, position in self._places}
-        return named, [tensor for tensor in (*named.values(), *buffers) if type(tensor) in PLAIN_TYPES]
+        parameters = list(map(slots.__getitem__, self._places))
+        own = [tensor for tensor in (*parameters, *_values(buffers_of, modules)) if type(tensor) in PLAIN_TYPES]
+        return dict(zip(self._names, parameters, strict=True)), own
+
+    def blocks(self) -> list[Block]:
+        modules, found = self._alive() or [], []
+        for name, span in self._blocks if modules else ():
+            parameters = [tensor for tensor in _values(parameters_of, modules[span]) if tensor is not None]
+            found.append(Block(name, modules[span], parameters))
+        return found
 
 
-def _each(view: Callable[[Any], Any], tables: Iterable[Any]) -> Iterator[Any]:
-    return itertools.chain.from_iterable(map(view, filter(None, tables)))
+def _find_blocks(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, slice]]:
+    """The outermost items of lists of layers that have layers of their own, and where they lie among `modules`."""
+    lists = {name for name, module in modules if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)}
+    stop = 1
+    for start, (name, module) in enumerate(modules):
+        is_callable = not isinstance(module, nn.ModuleList | nn.ModuleDict | torch.jit.ScriptModule)
+        if start >= stop and name.rpartition(".")[0] in lists and is_callable:
+            inner = itertools.takewhile(lambda named: named[0].startswith(f"{name}."), modules[start + 1 :])  # noqa: B023
+            stop = start + 1 + len(list(inner))
+            if stop > start + 1:
+                yield name, slice(start, stop)
+
+
+def blocks_of(model: nn.Module) -> list[Block]:
+    """The repeated blocks of a model, as it was when its `contents` were last read."""
+    outline = _outlines.get(model)
+    return [] if outline is None else outline.blocks()
+
+
+def _values(table_of: Callable[[nn.Module], Any], modules: Iterable[nn.Module]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(map(_VALUES, filter(None, map(table_of, modules))))
 
 
 def contents(model: Model) -> tuple[dict[str, Tensor], list[Tensor]]:
@@ -87,7 +121,7 @@ def _bare_tensors(model: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _with_flat_shards(model: nn.Module, named: dict[str, Tensor]) -> dict[str, Tensor]:
     """`named`, with stand-ins for the parameters that `FullyShardedDataParallel` has flattened."""
-    ordinary = {name: tensor for name, tensor in named.items() if "_fsdp_flattened" not in vars(tensor)}
+    ordinary = {name: tensor for name, tensor in named.items() if not torch_internals.is_flattened(tensor)}
     return {plain_name(name): cast(Tensor, shard) for name, shard in flat_shards(model)} | ordinary
 
 

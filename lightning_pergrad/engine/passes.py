@@ -74,7 +74,11 @@ class PassPlanner:
         trace, tracer, options = self._trace, self._trace.tracer, self._accumulator.options
         if tracer.error is not None:
             raise tracer.error
-        analysis = PLANS.get(graph, trace.signature(graph.nodes), lambda: trace.records(graph.nodes))
+        signature, before = trace.signature(graph.nodes), (PLANS.plans_made, PLANS.roles_assigned)
+        analysis = PLANS.get(graph, signature, lambda: trace.records(graph.nodes))
+        # A step without a signature has its roles assigned every time, and is new only if it needs a new plan.
+        trace.was_new |= PLANS.plans_made > before[0] or (signature is not None and PLANS.roles_assigned > before[1])
+        trace.check_blocks(analysis.arguments, graph.nodes)
         if not self._history.explains_writes(trace):
             raise Unmeasurable(Cause.LOOSE_OPERATOR)
         context = PassContext(
@@ -120,13 +124,13 @@ class PassPlanner:
                 return result, self._accumulator.blame(error, "a checkpoint")
 
     def _prepare(self, backward: BackwardPass, nodes: Sequence[Any]) -> None:
-        plan, accumulator, history, guard = backward.plan, self._accumulator, self._history, self._trace.guard
+        plan, accumulator, history = backward.plan, self._accumulator, self._history
         checker, is_inner = accumulator.checker, backward.ports is not None
         arrivals = {name: nodes[place] for place, name in plan.leaves.items() if type(name) is str}
         leaves = dict(zip(arrivals, self._model.leaves_at(arrivals.values()), strict=True))
         self.signatures = self.signatures | plan.signatures if self.signatures else plan.signatures
         checker.check(history.checks.due(plan))
-        if guard.hooked_weights if guard else history.hooks_in_batch:
+        if self._trace.may_hook_weights(history.hooks_in_batch):
             checker.check(leaves)
         if plan.graphs and checker.names:
             history.checks.waive(plan, unseen := backward.reduced_inside())

@@ -86,9 +86,8 @@ class Session:
                 is_bare = not isinstance(self._model.model, torch.nn.Module)
                 trace = self._trace = ForwardTrace(batch, is_bare, history.graphs)
                 if history.replays and trace.tracer.anchors_foreign is None:
-                    trace.replay_calls(own, self._run_backward, history.watches, history.checks.audits)
-                else:
-                    trace.tracer.declare(own)
+                    trace.replay_calls(self._run_backward, history.watches, history.checks.audits)
+                trace.declare(own, list if history.graphs.met_compiled_code else self._model.blocks, history.blocks)
                 trace.tracer.client = GraphClient(
                     history.graphs, self._accumulator.options, self._model.model, self._name_inputs
                 )

@@ -11,6 +11,7 @@ from lightning_pergrad.plan.terms import TermPlan, plan_terms
 from lightning_pergrad.plan.topology import Graph, Topology
 from lightning_pergrad.tracing.owners import forget_with
 from lightning_pergrad.tracing.records import NodeRecord
+from lightning_pergrad.tracing.signatures import ArgumentChecks
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -26,6 +27,7 @@ class Analysis:
     roles: Roles
     grouping: Grouping
     terms: TermPlan
+    arguments: ArgumentChecks = field(default_factory=ArgumentChecks)
 
 
 @dataclass
@@ -57,7 +59,7 @@ class PlanCache:
             plan = _remember(entry.plans, roles.roles, make_plan(entry.topology, roles.roles))
             self.plans_made += 1
         terms = plan_terms(graph.nodes, [root[:2] for root in graph.roots], roles)
-        analysis = Analysis(plan, roles, group_uses(plan, roles, graph.nodes), terms)
+        analysis = Analysis(plan, roles, group_uses(plan, roles, graph.nodes), terms, ArgumentChecks(roles.records))
         return analysis if signature is None else _remember(entry.analyses, key, analysis)
 
     def _make_room(self, new: _Entry) -> _Entry:

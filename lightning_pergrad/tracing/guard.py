@@ -7,7 +7,7 @@ traced, so a step may leave the beaten path anywhere.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -56,19 +56,15 @@ class CallGuard(TorchFunctionMode):
     """Replays what it can, and has `tracer` follow the rest.
 
     Args:
-        own: The model's parameters and buffers.
         watchful: Keep the tracer on between calls, for operators that no torch function encloses, as TorchScript's.
         audit: Trace every call all the same, and hold the result against what would have been replayed.
     """
 
-    def __init__(
-        self, tracer: Tracer, own: Sequence[Tensor], on_backward: OnBackward, watchful: bool, audit: bool
-    ) -> None:
+    def __init__(self, tracer: Tracer, on_backward: OnBackward, watchful: bool, audit: bool) -> None:
         super().__init__()
         effects.make_room()
         self.tracer, self.watchful, self.audit, self._on_backward = tracer, watchful or audit, audit, on_backward
         self.states, self.nodes = TensorStates(tracer.labels), MadeNodes(tracer.key)
-        self.states.declare(own)
         self.traced = 0
         #: Whether a call ran under `saved_tensors_hooks`.
         self.packs = False
@@ -184,10 +180,10 @@ class CallGuard(TorchFunctionMode):
         if is_transforming():
             raise _Unguardable
         self._quick = self._quick_when_ready if with_gradients else {}
-        if with_gradients:
+        if with_gradients and self._made_without_gradients:
             self.states.retire(self._made_without_gradients)
             self._made_without_gradients.clear()
-        for tensor in () if with_gradients else _tensors(args, kwargs):
+        for tensor in () if with_gradients else tensors_of(args, kwargs):
             if tensor.requires_grad:
                 self.note(tensor)
 
@@ -208,11 +204,23 @@ class CallGuard(TorchFunctionMode):
             else:
                 raise _Unguardable
 
+    def state(self, tensor: Tensor) -> State:
+        return self._state(id(tensor)) or self._learn(tensor)
+
     def _learn(self, tensor: Tensor) -> State:
+        if tensor.grad_fn is not None:  # It may have left a block by another way than its outputs.
+            self.stamp([tensor.grad_fn])
+            self.tracer.recall(tensor)
         state = self.states.learn(tensor)
         if state.differentiable:
             self.note(tensor)
         return state
+
+    def is_ready(self) -> bool:
+        """Whether the states are up to date, and calls make ordinary nodes."""
+        self.packs |= saved_tensor_hooks(False) is not None
+        is_plain = is_grad_enabled() and not is_transforming() and not self._made_without_gradients
+        return is_plain and self.tracer.is_tracing
 
     def note(self, tensor: Tensor) -> None:
         """Have the tracer know the owners of `tensor`, and of its node."""
@@ -236,12 +244,12 @@ class CallGuard(TorchFunctionMode):
         if not is_grad_enabled():
             self._made_without_gradients += map(id, results)
         if effect.counted is not None:
-            self.tracer.add_count(effect.counted.of(_tensors(args, kwargs)))
+            self.tracer.add_count(effect.counted.of(tensors_of(args, kwargs)))
 
     def _trace(
         self, key: tuple[Any, ...] | None, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]
     ) -> Any:
-        tracer, tensors = self.tracer, _tensors(args, kwargs)
+        tracer, tensors = self.tracer, tensors_of(args, kwargs)
         if func in _BACKWARD:
             with tracer.paused():
                 return self._on_backward(run, tensors)
@@ -324,14 +332,14 @@ def forget_hidden_guards() -> None:
     vars(_thread).pop("hidden", None)
 
 
-def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
+def tensors_of(args: Any, kwargs: Any) -> list[Tensor]:
     """A call's tensors, in the order of its guard."""
     found = []
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, slice):
-            found += _tensors((value.start, value.stop, value.step), None)
+            found += tensors_of((value.start, value.stop, value.step), None)
         elif isinstance(value, tuple | list) and (len(value) < 32 or isinstance(value[0], Tensor)):
-            found += _tensors(value, None)
+            found += tensors_of(value, None)
     return found

@@ -1,5 +1,6 @@
 """What the forward pass leaves on each autograd node, for the plan to read."""
 
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from lightning_pergrad.tracing.calls import Call, Operand, operator_name
@@ -15,6 +16,13 @@ class Value(NamedTuple):
     sampled: bool
 
 
+class Arguments(NamedTuple):
+    """What `read` must give for a node that was made without the guard."""
+
+    read: Callable[[Any], Hashable]
+    values: Hashable
+
+
 class NodeRecord(NamedTuple):
     """Records hold no tensor, so that later steps can use the same ones."""
 
@@ -26,6 +34,7 @@ class NodeRecord(NamedTuple):
     reads: tuple[tuple[int, Owners], ...] = ()
     #: And the outputs that are losses whose terms it reads, each with the edges of the earlier losses that it adds.
     terms: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    arguments: Arguments | None = None
 
     def value(self, output: int) -> Value | None:
         # Outputs are mostly noted in their order.

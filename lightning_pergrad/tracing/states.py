@@ -76,6 +76,7 @@ class TensorStates:
         self.known: dict[int, State] = {}
         self.references: dict[int, weakref.ref[Tensor]] = {}
         self._own: dict[int, Tensor] = {}
+        self.retirements = 0
 
     def set(self, tensor: Tensor, state: State) -> None:
         self.known[id(tensor)] = state
@@ -83,7 +84,8 @@ class TensorStates:
 
     def declare(self, tensors: Sequence[Tensor]) -> None:
         """Add the model's own tensors in one go, which is far cheaper than one by one between its operators."""
-        tensors = [t for t in tensors if type(t) in PLAIN_TYPES and t.layout is torch.strided and not t.is_nested]
+        new = [t for t in tensors if type(t) in PLAIN_TYPES and id(t) not in self._own]
+        tensors = [t for t in new if t.layout is torch.strided and not t.is_nested]
         layouts = (*map(_LAYOUT, tensors), *map(Tensor.stride, tensors), *map(Tensor.storage_offset, tensors))
         if (states := _own_states.get(layouts)) is None:
             states = _own_states[layouts] = [state_of(tensor, label()) for tensor in tensors]
@@ -104,6 +106,7 @@ class TensorStates:
 
     def retire(self, identities: Iterable[int] | None = None) -> None:
         """From now on these tensors, or all, go by their storages' labels."""
+        self.retirements += 1
         with torch_internals.without_function_modes():
             for identity in list(self.known if identities is None else identities):
                 if identity in self.known:

@@ -297,7 +297,7 @@ class Tracer(TorchDispatchMode):
 
     def _operand(self, tensor: Tensor, position: int) -> Operand:
         if tensor.requires_grad:
-            self._recall(tensor)
+            self.recall(tensor)
         known, dim = self.labels[tensor], self.anchors_foreign
         is_data = dim is not None and known.foreign and known.layout == FREE and tensor.grad_fn is None
         if is_data and dim is not None and tensor.shape[dim : dim + 1] == (self.size,):
@@ -307,8 +307,8 @@ class Tracer(TorchDispatchMode):
             self.note(tensor)
         return Operand(position, known, *locate(tensor), tensor.requires_grad)
 
-    def _recall(self, tensor: Tensor) -> None:
-        """An inner `autograd.grad` reads tensors from inside replayed calls, whose owners only their nodes have."""
+    def recall(self, tensor: Tensor) -> None:
+        """Label a tensor from inside a replayed call or block, whose owners only its node has."""
         if tensor in self.labels or (node := _node_of(tensor)) is None or not node.metadata.get(self.key):
             return
         if (value := node.metadata[self.key].value(tensor.output_nr)) is not None:
