@@ -17,9 +17,9 @@ from lightning_pergrad.backward.options import (
     check_reduction,
     in_bytes,
 )
+from lightning_pergrad.base.fsdp_internals import FlatShard
 from lightning_pergrad.batch.description import Batch, BatchFormat, Examples
 from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.engine.flat_shards import FlatShard
 from lightning_pergrad.engine.history import ModelHistory
 from lightning_pergrad.engine.model import MeasuredModel
 from lightning_pergrad.engine.parameters import Model, contents, layer_of

@@ -7,7 +7,6 @@ Nothing here is used before compiled code has run in a measured batch, except fo
 import contextlib
 import operator
 import pkgutil
-import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
@@ -127,9 +126,8 @@ def skipping_files(paths: Sequence[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """Whatever a graph or its compiler switches on or draws in this block is undone, and no backward is put off."""
+    """Whatever a graph or its compiler switches on in this block is undone, and no backward is put off."""
     kind = getattr(torch.accelerator.current_accelerator(check_available=True), "type", "cpu")
-    devices = [] if kind == "cpu" else [torch.accelerator.current_device_index()]
     casts = {each: (torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", kind)}
     # A backward that is compiled before it runs cannot know whether the graph will be retained.
     eager_backward = {"force_non_lazy_backward_lowering": True, "donated_buffer": False}
@@ -137,11 +135,9 @@ def compiling() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(dynamo.without_modes())
         stack.enter_context(dynamo.aot_config.patch(eager_backward))
-        stack.enter_context(torch.random.fork_rng(devices, device_type=kind if devices else "cuda"))
         with_gradients = torch.is_grad_enabled()
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(with_gradients))
-        stack.callback(random.setstate, random.getstate())
         # A checkpoint around the graph must not see fakes.
         while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
             autograd._pop_saved_tensors_default_hooks()

@@ -7,11 +7,13 @@ import contextlib
 import functools
 import operator
 import pkgutil
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -64,6 +66,11 @@ _engine = _private("torch:autograd.Variable._execution_engine")
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
+#: The tensor of which another is a view, if it is one.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+is_view: Callable[[Tensor], bool] = operator.methodcaller("_is_view")
+#: A tensor's gradient hooks, and those that run once `.grad` has been written. Either may be `None`.
+grad_hooks, accumulate_hooks = map(operator.attrgetter, ("_backward_hooks", "_post_accumulate_grad_hooks"))
 #: A module's own tables, by name.
 children_of, parameters_of, buffers_of = map(operator.attrgetter, ("_modules", "_parameters", "_buffers"))
 
@@ -151,6 +158,11 @@ def accumulator_of(leaf: Tensor) -> Any:
     return leaf.view_as(leaf).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
 
 
+def autocast_dtypes() -> tuple[torch.dtype, ...]:
+    """With another dtype, a GPU may get another kernel, and so another node."""
+    return torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cpu")
+
+
 def measuring() -> contextlib.AbstractContextManager[None]:
     """Our arithmetic joins no graph and keeps its precision, whatever the caller has switched on."""
     return _switched_off() if torch.is_grad_enabled() or is_autocasting() else _AS_IS
@@ -218,6 +230,42 @@ def calls_redirected(calls: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[
                 del vars(module)[_CALL_SLOT]
 
 
-def is_flattened(tensor: Tensor) -> bool:
-    """Whether `FullyShardedDataParallel` has made this tensor, or has taken it into a flat one."""
-    return "_fsdp_flattened" in vars(tensor)
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def hook_table(tensor: Tensor) -> dict[Any, Any]:
+    """The table that the gradient hooks of a tensor with a node are in, or will be in. Making it counts as no hook."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+        tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+    return tensor._backward_hooks
+
+
+def custom_function(node: Any) -> Any:
+    """The `autograd.Function` that a node belongs to, if any."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def schema(operator: Any) -> Any:
+    """`None` for a higher-order operator."""
+    return getattr(operator, "_schema", None)
+
+
+def operator_of(code: Any) -> Any:
+    """The operator behind what `torch.library.custom_op` returns. Anything else stays as it is."""
+    return getattr(code, "_opoverload", code)
+
+
+def decomposition(operator: Any) -> Callable[..., Any] | None:
+    """If an operator is only made of others, a function that calls those."""
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    if hasattr(operator, "_op_dk") and operator.has_kernel_for_dispatch_key(key):
+        return functools.partial(operator._op_dk, key)
+    return None
+
+
+def graph_slices(graphs: Any, store: Any) -> dict[str, Any] | None:
+    """Where torch_geometric's collation put each graph in the tensors of one store, if it collated them."""
+    noted = getattr(graphs, "_slice_dict", None)
+    return noted if noted is None or store._key is None else noted.get(store._key, {})

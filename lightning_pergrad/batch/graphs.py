@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_pergrad.base.containers import children, is_graph, rebuilt
+from lightning_pergrad.base.torch_internals import graph_slices
 from lightning_pergrad.batch.description import Claims, Field, has_rows, rows_of
 from lightning_pergrad.batch.origin import HostValues
 from lightning_pergrad.tracing.owners import Ids, Owners
@@ -30,9 +31,10 @@ def count_graphs(graphs: Any) -> int | None:
 
 def claim_graphs(claims: Claims, graphs: Any, size: int, values: HostValues) -> None:
     """Nodes, edges and labels go by the slices that the collation noted, which stay on the host."""
-    noted, owners, is_as_collated = getattr(graphs, "_slice_dict", {}), {}, hasattr(graphs, "_slice_dict")
+    owners, is_as_collated = {}, True
     for store in graphs.stores:
-        slices = noted if store._key is None else noted.get(store._key, {})
+        noted = graph_slices(graphs, store)
+        slices, is_as_collated = noted or {}, is_as_collated and noted is not None
         for key, tensor in store.items():
             if not isinstance(tensor, Tensor) or not tensor.ndim or key in ("batch", "ptr"):
                 continue

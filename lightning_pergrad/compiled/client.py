@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_pergrad.backward.options import Options
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.reasons import Reason
+from lightning_pergrad.base.torch_internals import grad_hooks
 
 #: A model counts as compiled while no more than this share of its graphs' operations runs eagerly.
 _EAGER_SHARE = 0.1
@@ -67,9 +68,7 @@ class GraphClient:
         again = self._seen if torch_internals.saved_tensor_hooks(False) is None else ()
         is_all = options.details or options.several_backwards
         exported = [
-            k
-            for k, name in names.items()
-            if is_all or name in history.exported or name in again or args[k]._backward_hooks
+            k for k, name in names.items() if is_all or name in history.exported or name in again or grad_hooks(args[k])
         ]
         self._seen.update(names.values())
         return Wishes(names.keys(), exported, options)

@@ -14,7 +14,7 @@ from lightning_pergrad.backward.losses import count_parts
 from lightning_pergrad.backward.saved import peeking
 from lightning_pergrad.backward.uses import FactorMaker
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable
-from lightning_pergrad.base.torch_internals import hint
+from lightning_pergrad.base.torch_internals import hint, version
 from lightning_pergrad.compiled.collector import Collector
 from lightning_pergrad.compiled.flow import Flow, FlowFinder
 from lightning_pergrad.compiled.parcel import Parcel
@@ -78,7 +78,7 @@ class InnerPass:
         ]
         derived = {position for position in unowned if tracer.labels.owners(inputs[position]).free}
         data = {k: tracer.labels.owners(inputs[k]) for k in edges if k in marks and k not in derived}
-        given, versions = list(inputs), {position: inputs[position]._version for position in marks}
+        given, versions = list(inputs), {position: version(inputs[position]) for position in marks}
         with tracer.running(), contextlib.closing(tracer):
             for position in unowned:  # A node of its own, which learns who reads it.
                 given[position] = inputs[position].view_as(inputs[position])
@@ -87,7 +87,7 @@ class InnerPass:
         if tracer.error is not None:
             raise Unmeasurable(Cause.VALUES) from tracer.error
         written = [
-            k for k in marks if inputs[k]._version != versions[k] or base_id(inputs[k]) in tracer.activity.written
+            k for k in marks if version(inputs[k]) != versions[k] or base_id(inputs[k]) in tracer.activity.written
         ]
         ends = [*self.outputs, *(inputs[position] for position in written)]
         self.roots = [end for end in ends if isinstance(end, Tensor) and end.requires_grad]

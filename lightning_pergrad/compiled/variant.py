@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.backward import sketches
+from lightning_pergrad.backward.sandbox import streams_rewound
 from lightning_pergrad.base import dynamo_internals
 from lightning_pergrad.base.reasons import Cause, Unmeasurable, first_line
 from lightning_pergrad.compiled import inside, parcel
@@ -33,7 +34,8 @@ class Variant:
         self.module, self.request, self._dynamic, self._size = module, request, dynamic, size
         self._first, self._confirmed = (size, *sizes_of(args, dynamic)), set[int]()
         self._symbols = Symbols(args, dynamic)
-        for device in {arg.device for arg in args if isinstance(arg, Tensor) and request.options.features}:
+        self._devices = {arg.device for arg in args if isinstance(arg, Tensor)}
+        for device in self._devices if request.options.features else ():
             sketches.signs(device)  # It is cached, and must not be made as a fake.
         self.effect, self.parcel, self._is_any_batch = self._rehearse(self._symbols, size, args, inside.rehearse)
         #: Takes the graph's inputs and the sinks. `None` if the user's own graph will do.
@@ -46,7 +48,12 @@ class Variant:
     ) -> tuple[Effect, parcel.Parcel | None, bool]:
         fakes = stand_ins.fakes()
         try:
-            with dynamo_internals.compiling(), stand_ins.faking(), devices.for_compiler():
+            with (
+                streams_rewound(self._devices),
+                dynamo_internals.compiling(),
+                stand_ins.faking(),
+                devices.for_compiler(),
+            ):
                 inner = InnerPass(self.module, self.request, size, fakes)
                 found = backward(inner)
         except Unmeasurable:
@@ -71,7 +78,12 @@ class Variant:
 
         outputs = len(self.effect.outputs) + self.effect.counts + bool(sinks)
         module = dynamo_internals.graph_of_one_call(measured, self.module, len(sinks), outputs)
-        with dynamo_internals.compiling(), self._symbols.compiling(), devices.for_compiler():
+        with (
+            streams_rewound(self._devices),
+            dynamo_internals.compiling(),
+            self._symbols.compiling(),
+            devices.for_compiler(),
+        ):
             self.function = backend(module, [*inputs, *sinks])
 
     def values_at(self, size: int, args: Sequence[Any]) -> dict[Any, int] | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.reasons import Cause, Unmeasurable
+from lightning_pergrad.base.torch_internals import version
 from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.compiled.client import GraphHistory
 from lightning_pergrad.compiled.lookout import Lookout
@@ -38,7 +39,7 @@ class ForwardTrace:
         #: Whether the step was like none before it, or had nodes that only a watchful tracer can account for.
         self.was_new = False
         self._versions = [
-            (field.tensor, field.tensor._version) for field in batch.fields if not field.tensor.is_inference()
+            (field.tensor, version(field.tensor)) for field in batch.fields if not field.tensor.is_inference()
         ]
         for tensor, dim, rows in batch.fields:
             self.tracer.anchor(tensor, dim, rows)
@@ -99,7 +100,7 @@ class ForwardTrace:
 
     def writes_to_batch(self) -> tuple[int, ...]:
         """How often each of the batch's tensors has been written to."""
-        return tuple([tensor._version - version for tensor, version in self._versions])
+        return tuple([version(tensor) - old for tensor, old in self._versions])
 
     def records(self, nodes: Sequence[Any]) -> list[NodeRecord | None]:
         key, guard = self.tracer.key, self.guard

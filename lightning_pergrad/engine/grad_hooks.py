@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from lightning_pergrad.backward.arrivals import has_foreign_hooks
+from lightning_pergrad.base.torch_internals import accumulate_hooks, grad_hooks, has_backward_hooks
 from lightning_pergrad.engine.model import MeasuredModel
 
 
@@ -19,15 +20,13 @@ class GradHooks(enum.IntEnum):
 
 def find_grad_hooks(model: MeasuredModel) -> GradHooks:
     nodes = model.nodes()
-    if any(
-        leaf._post_accumulate_grad_hooks or has_foreign_hooks(node.register_hook) for node, (_, leaf) in nodes.items()
-    ):
+    if any(accumulate_hooks(leaf) or has_foreign_hooks(node.register_hook) for node, (_, leaf) in nodes.items()):
         return GradHooks.ON_GRAD
     if may_reduce():  # Only `.grad` has the other ranks' part, so it must be trusted.
         return GradHooks.NONE
     layers = model.model.modules() if isinstance(model.model, nn.Module) else ()
-    on_layers = any(layer._backward_hooks or layer._backward_pre_hooks for layer in layers)
-    return GradHooks.NEARBY if on_layers or any(leaf._backward_hooks for _, leaf in nodes.values()) else GradHooks.NONE
+    on_layers = any(map(has_backward_hooks, layers))
+    return GradHooks.NEARBY if on_layers or any(grad_hooks(leaf) for _, leaf in nodes.values()) else GradHooks.NONE
 
 
 def may_reduce() -> bool:

@@ -8,7 +8,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from lightning_pergrad.engine.flat_shards import FlatShard, is_unit
+from lightning_pergrad.base.fsdp_internals import FlatShard, is_flattened, is_unit
+from lightning_pergrad.base.torch_internals import base_of, parameters_of
 from lightning_pergrad.engine.parameters import is_sharded, plain_name
 
 #: Called as a layer is entered, with its name, the layer, and its arguments if no other layer encloses it.
@@ -83,7 +84,9 @@ class Gathered:
 
     def views(self, layer: nn.Module) -> list[Tensor]:
         """Frozen parameters are gathered too, and are no more the batch's than the trained ones."""
-        return list(filter(_is_flat_view, (*vars(layer).values(), *layer._parameters.values()))) if self._flat else []
+        return (
+            list(filter(_is_flat_view, (*vars(layer).values(), *parameters_of(layer).values()))) if self._flat else []
+        )
 
 
 def _same_unit(layer: nn.Module) -> Iterator[nn.Module]:
@@ -95,4 +98,4 @@ def _same_unit(layer: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_flat_view(value: Any) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and (hasattr(value, "_fsdp_flattened") or hasattr(value._base, "_fsdp_flattened"))
+    return isinstance(value, Tensor) and (is_flattened(value) or is_flattened(base_of(value)))

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.fsdp_internals import FlatShard, flat_shards, is_flattened
 from lightning_pergrad.base.torch_internals import buffers_of, children_of, parameters_of
-from lightning_pergrad.engine.flat_shards import FlatShard, flat_shards
 from lightning_pergrad.tracing.blocks import Block
 from lightning_pergrad.tracing.storages import PLAIN_TYPES
 
@@ -39,7 +38,7 @@ class _Outline:
         self._names = [name for name, _ in firsts.values()]
         self._places = [position for _, position in firsts.values()]
         self._blocks = list(_find_blocks(named))
-        self.is_flat = any(tensor is not None and torch_internals.is_flattened(tensor) for tensor in slots)
+        self.is_flat = any(map(is_flattened, slots))
 
     @staticmethod
     def _read(modules: list[Any]) -> tuple[list[int], list[Any]]:
@@ -121,7 +120,7 @@ def _bare_tensors(model: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _with_flat_shards(model: nn.Module, named: dict[str, Tensor]) -> dict[str, Tensor]:
     """`named`, with stand-ins for the parameters that `FullyShardedDataParallel` has flattened."""
-    ordinary = {name: tensor for name, tensor in named.items() if not torch_internals.is_flattened(tensor)}
+    ordinary = {name: tensor for name, tensor in named.items() if not is_flattened(tensor)}
     return {plain_name(name): cast(Tensor, shard) for name, shard in flat_shards(model)} | ordinary
 
 

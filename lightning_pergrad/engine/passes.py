@@ -14,6 +14,7 @@ from lightning_pergrad.backward.saved import peeking
 from lightning_pergrad.backward.uses import FactorMaker
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable
+from lightning_pergrad.base.torch_internals import grad_hooks
 from lightning_pergrad.engine.forward import ForwardTrace
 from lightning_pergrad.engine.grad_hooks import may_reduce
 from lightning_pergrad.engine.history import ModelHistory
@@ -136,7 +137,7 @@ class PassPlanner:
             history.checks.waive(plan, unseen := backward.reduced_inside())
             checker.names -= set() if self.has_late_terms else unseen
         # A hook may change a gradient after the shares are taken, and a custom backward may not be linear.
-        checker.check([name for name, leaf in leaves.items() if leaf._backward_hooks])
+        checker.check([name for name, leaf in leaves.items() if grad_hooks(leaf)])
         checker.check(backward.names(plan.behind_custom_code))
         if history.may_have_hooks or history.hooks_in_batch or is_inner:
             checker.check(hooked := backward.names(hooked_leaves(plan, nodes, history.hooks_in_batch or is_inner)))

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_pergrad.base import torch_internals
-from lightning_pergrad.engine.flat_shards import is_unit
+from lightning_pergrad.base.fsdp_internals import is_unit
 from lightning_pergrad.engine.parameters import is_sharded
 from lightning_pergrad.engine.trial_step import torch_fault
 

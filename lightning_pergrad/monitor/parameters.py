@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pergrad.engine.flat_shards import FlatShard
+from lightning_pergrad.base.fsdp_internals import FlatShard
 from lightning_pergrad.engine.parameters import contents, is_sharded, layer_of
 from lightning_pergrad.monitor.settings import Settings
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_pergrad.backward.named_rows import NamedRows, write_sq_norms
+from lightning_pergrad.base.fsdp_internals import FlatShard
 from lightning_pergrad.base.reasons import Cause, Reason
-from lightning_pergrad.engine.flat_shards import FlatShard
 from lightning_pergrad.engine.parameters import is_sharded
 from lightning_pergrad.monitor.microbatch import MicroBatch
 from lightning_pergrad.monitor.rank_step import NamedValues, RankStep

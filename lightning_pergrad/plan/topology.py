@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_pergrad.base.torch_internals import custom_function
 from lightning_pergrad.tracing.owners import Owners
 
 _ACCUMULATOR = type(torch.autograd.graph.get_gradient_edge(torch.ones((), device="cpu", requires_grad=True)).node)
@@ -84,7 +85,7 @@ class Topology:
         self.leaves = graph.leaves
         self.names: list[str] = [node.name() for node in graph.nodes]
         #: For a custom function's node, that function.
-        self.functions: list[type | None] = [getattr(type(node), "_forward_cls", None) for node in graph.nodes]
+        self.functions: list[type | None] = list(map(custom_function, graph.nodes))
         self.inputs: list[list[Edge]] = [[] for _ in graph.nodes]
         #: For each output that the loss depends on, the edges that read it. `None` is the start of the backward pass.
         self.readers: list[dict[int, list[Edge | None]]] = [{} for _ in graph.nodes]

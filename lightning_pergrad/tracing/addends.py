@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.torch_internals import TorchDispatchMode
 from lightning_pergrad.tracing.calls import BoundCall, operator_name
 from lightning_pergrad.tracing.owners import Owners
 

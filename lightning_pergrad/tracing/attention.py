@@ -20,7 +20,8 @@ _MASKED = -1e3
 
 def attend(call: BoundCall) -> tuple[list[Owners], frozenset[Reason]] | None:
     """The outputs' owners and the coupling, if the call is a step of such attention."""
-    if call.name.startswith("_scaled_dot_product") and (rows := _rows(call["query"], -2)) is not None:
+    is_fused = call.name.startswith("_scaled_dot_product") and not call.name.endswith("backward")
+    if is_fused and (rows := _rows(call["query"], -2)) is not None:
         if not _are_same(rows, _rows(call["key"], -2), _rows(call["value"], -2)):
             return None
         mask = call.get("attn_mask", "attn_bias")

@@ -160,7 +160,8 @@ class BlockRunner:
         rows = [state.owners for state in states if state.differentiable and not state.owners.free]
         if not rows or any(in_turn(each) != guard.tracer.size for each in rows):
             return None
-        switches = torch_internals.is_autocasting(), *map(_IS_TRAINING, block.modules)
+        casts = torch_internals.is_autocasting() and torch_internals.autocast_dtypes()
+        switches = casts, *map(_IS_TRAINING, block.modules)
         return *[state.outline for state in states], switches, tuple(map(_IS_TRAINED, block.parameters))
 
     def _run_unguarded(self, call: BlockCall, recording: Recording, run: Callable[[], Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.torch_internals import base_of, node_number
 from lightning_pergrad.tracing.owners import memoized
 from lightning_pergrad.tracing.records import NodeRecord
 
@@ -39,12 +40,12 @@ class CallNodes:
         seen: set[Any] = set()
 
         def is_new(node: Any) -> bool:
-            new = node is not None and node not in seen and node._sequence_nr() in numbers
+            new = node is not None and node not in seen and node_number(node) in numbers
             seen.add(node)
             return new
 
         tops = [result.grad_fn for result in results if isinstance(result, Tensor) and is_new(result.grad_fn)]
-        outputs = tuple((numbers.stop - node._sequence_nr(), _made(node, is_new, key)) for node in tops)  # type: ignore[union-attr]
+        outputs = tuple((numbers.stop - node_number(node), _made(node, is_new, key)) for node in tops)
         return _interned(outputs, joins) if outputs else None
 
     def records(self) -> list[NodeRecord]:
@@ -83,11 +84,11 @@ class MadeNodes:
     def add_noted(self, tensor: Tensor) -> None:
         """The tracer has given a record to a node that no call made, as a custom function's is."""
         node: Any = tensor.grad_fn
-        base = tensor._base
+        base = base_of(tensor)
         if node is None or (base is not None and base.grad_fn is not None):
             self.lose_count()
         else:
-            self._noted += node._sequence_nr() - self._first, node.metadata[self._key]
+            self._noted += node_number(node) - self._first, node.metadata[self._key]
 
     def joins(self) -> int:
         return sum([nodes.joins for nodes in filter(None, self.log[::2])])
@@ -97,7 +98,7 @@ class MadeNodes:
         if not self._is_complete:
             return None
         first = self._first
-        numbers = [number - first for node in nodes if (number := node._sequence_nr()) < _LEAF_NUMBER]
+        numbers = [number - first for node in nodes if (number := node_number(node)) < _LEAF_NUMBER]
         return tuple(self.log[::2]), tuple([end - first for end in self.log[1::2]]), tuple(numbers), tuple(self._noted)
 
     def stamp(self, nodes: Iterable[Any]) -> None:
@@ -108,7 +109,7 @@ class MadeNodes:
         self._indexed = len(self.log)
         for node in nodes:
             # Another thread's node may have the same number, but is traced and so has its record.
-            found = None if self._key in node.metadata else self._tops.get(node._sequence_nr())
+            found = None if self._key in node.metadata else self._tops.get(node_number(node))
             if found is not None and not self._stamp(node, found[1]):
                 self.unexpected.add(found[0])
 

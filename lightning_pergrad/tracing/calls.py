@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.reasons import Reason
 from lightning_pergrad.tracing.layout import FREE, Geometry, Layout, read
 from lightning_pergrad.tracing.owners import Ids, memoized
@@ -159,7 +160,7 @@ class BoundCall:
 @functools.cache
 def _formals(operator: Any) -> list[tuple[str, Any, bool, bool]] | None:
     """For each argument in the operator's schema: its name, its default, and whether it is read and written."""
-    if (schema := getattr(operator, "_schema", None)) is None:
+    if (schema := torch_internals.schema(operator)) is None:
         return None
     return [
         (a.name, a.default_value, not (a.is_out and a.kwarg_only), a.alias_info is not None and a.alias_info.is_write)

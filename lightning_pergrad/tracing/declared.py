@@ -9,6 +9,7 @@ import torch
 
 from lightning_pergrad.base.containers import tensors_in
 from lightning_pergrad.base.containment import surround
+from lightning_pergrad.base.torch_internals import operator_of
 from lightning_pergrad.tracing.calls import operator_name
 from lightning_pergrad.tracing.followers import followers, give_up, looking_away
 from lightning_pergrad.tracing.owners import forget
@@ -35,7 +36,7 @@ def keeps_examples_apart(code: T) -> T:
         return torch.from_numpy(blur(images.numpy()))
     ```
     """
-    operator: Any = getattr(code, "_opoverload", code)
+    operator: Any = operator_of(code)
     if isinstance(code, type) and issubclass(code, torch.autograd.Function):
         code.forward = declared_forward(code)  # type: ignore[method-assign]
     elif hasattr(operator, "overloads") or hasattr(operator, "overloadpacket"):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_pergrad.base import torch_internals
 from lightning_pergrad.tracing.addends import Note
 from lightning_pergrad.tracing.call_nodes import CallNodes
 from lightning_pergrad.tracing.calls import is_view
@@ -115,7 +116,9 @@ def resize(like: Effect, key: Guard, results: Sequence[Any], args: Sequence[Any]
         new = None
         if old is not None and isinstance(result, Tensor):
             # A view's owners follow from where it lies. Any other result has the ones that it had.
-            new = state_of(result, source if source and like.is_view and result._is_view() else old.label_for(result))
+            new = state_of(
+                result, source if source and like.is_view and torch_internals.is_view(result) else old.label_for(result)
+            )
         if old and not (new and new.owners is old.owners and new.is_view == old.is_view):
             return None
         outputs.append(new)

@@ -19,7 +19,13 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import contain, surround
-from lightning_pergrad.base.torch_internals import is_autocasting, is_transforming, next_node_number, saved_tensor_hooks
+from lightning_pergrad.base.torch_internals import (
+    autocast_dtypes,
+    is_autocasting,
+    is_transforming,
+    next_node_number,
+    saved_tensor_hooks,
+)
 from lightning_pergrad.tracing import effects
 from lightning_pergrad.tracing.call_nodes import MadeNodes
 from lightning_pergrad.tracing.effects import EFFECTS, QUICK_EFFECTS, Effect
@@ -115,7 +121,12 @@ class CallGuard(TorchFunctionMode):
         if func in _INTRICATE:
             return self._call(None, func, args, kwargs or {})
         values = (*args, *kwargs, *kwargs.values()) if kwargs else args
-        switches = is_grad_enabled(), is_autocasting(), saved_tensor_hooks(False), is_transforming()
+        switches = (
+            is_grad_enabled(),
+            is_autocasting() and autocast_dtypes(),
+            saved_tensor_hooks(False),
+            is_transforming(),
+        )
         key = func, switches, *map(type, values), *map(self._state, map(id, values), values)
         try:
             quick = self._quick.get(key)
@@ -143,7 +154,7 @@ class CallGuard(TorchFunctionMode):
 
     def _follow(self, quick_key: Any, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         with_gradients = is_grad_enabled()
-        parts = [func, with_gradients, is_autocasting()]
+        parts = [func, with_gradients, is_autocasting() and autocast_dtypes()]
         try:
             if not with_gradients or self._made_without_gradients or saved_tensor_hooks(False) or is_transforming():
                 self._prepare(with_gradients, args, kwargs)

@@ -60,7 +60,7 @@ _LAYOUT = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 def state_of(tensor: Tensor, known: Label, is_window: bool = False) -> State:
-    kind = tensor.dtype, tensor.device, tensor.requires_grad, tensor._is_view(), is_window
+    kind = tensor.dtype, tensor.device, tensor.requires_grad, torch_internals.is_view(tensor), is_window
     key = known, tensor.shape, tensor.stride(), tensor.storage_offset(), kind
     if (state := _states.get(key)) is None:
         state = _states[key] = State(known, Geometry.of(tensor), *kind)

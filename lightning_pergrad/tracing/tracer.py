@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import contain, surround
 from lightning_pergrad.base.reasons import Cause, Reason
+from lightning_pergrad.base.torch_internals import TorchDispatchMode, base_of, node_number
 from lightning_pergrad.tracing.addends import NOTED, Addends, Note, note_of
 from lightning_pergrad.tracing.calls import BoundCall, Call, Label, Operand, is_view, label, operator_name, tags
 from lightning_pergrad.tracing.counts import Count
@@ -32,7 +32,6 @@ _COUNTING = frozenset({"sum", "nll_loss_forward", "nll_loss2d_forward"})
 _FUSED_INFERENCE = frozenset({"_native_multi_head_attention", "_transformer_encoder_layer_fwd"})
 #: The names of the operators that are declared to keep examples apart.
 APART: set[str] = set()
-_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
 @dataclass
@@ -218,11 +217,11 @@ class Tracer(TorchDispatchMode):
         value = Value(read(known.layout, locate(tensor)[0]), known.lost, known.foreign, known.sampled)
         if record is None:
             # An operator that works in place may first copy its input, which makes one more node.
-            number, reads = node._sequence_nr(), self._unowned_reads
+            number, reads = node_number(node), self._unowned_reads
             calls = [*reads.get(number, ()), *(call for call in reads.get(number + 1, ()) if _writes(call.operator))]
             record = NodeRecord((), next((call for call in calls if makes(call.operator, node.name())), None))
         node.metadata[self.key] = record._replace(values=(*record.values, (tensor.output_nr, value)))
-        if (base := tensor._base) is not None and base.grad_fn is not None:
+        if (base := base_of(tensor)) is not None and base.grad_fn is not None:
             self.note(base)  # A write through a view gives the base a new node, which no operator may read.
         return True
 
@@ -250,10 +249,10 @@ class Tracer(TorchDispatchMode):
     def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         if not self.is_tracing or _is_idle(func) or (torch_internals.is_faking() and not self.follows_fakes):
             return run()
-        if torch.is_inference_mode_enabled() and _is_composite(func):
+        if torch.is_inference_mode_enabled() and (parts := torch_internals.decomposition(func)) is not None:
             # With autograd off these arrive whole, and their parts are the operators that are known here.
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return parts(*args, **kwargs)
         tensors: list[Tensor] = []
         if self._replayer is not None:
             self._replayer.before_operator()
@@ -274,7 +273,8 @@ class Tracer(TorchDispatchMode):
         """Noise with a row for each example, to which a layer is applied, is a generator's batch."""
         known = self.labels[data]
         if known.noise and known.foreign and known.layout == FREE and data.grad_fn is None:
-            rows, own = data if len(data) == self.size or data._base is None else data._base, self.labels[weight]
+            base, own = base_of(data), self.labels[weight]
+            rows = data if len(data) == self.size or base is None else base
             self.activity.repeatable = False
             if rows.shape[:1] == (self.size,) and own.layout == FREE and not own.foreign:
                 self.anchor(rows, 0, sampled=False)
@@ -352,7 +352,9 @@ class Tracer(TorchDispatchMode):
         if name in _COUNTING and (count := Count.of(BoundCall(call, tensors))) is not None:
             self.count(count, results[0])
         if _writes(operator):
-            self._record_writes(BoundCall(call, tensors), any(r.alias_info for r in operator._schema.returns))
+            self._record_writes(
+                BoundCall(call, tensors), any(r.alias_info for r in torch_internals.schema(operator).returns)
+            )
 
     def label_apart(self, inputs: list[Tensor], outputs: list[Tensor], name: str) -> None:
         """`outputs` were computed from `inputs` by code that is declared to keep examples apart."""
@@ -372,7 +374,9 @@ class Tracer(TorchDispatchMode):
     def _record_writes(self, call: BoundCall, returns_alias: bool) -> None:
         for tensor in (arg.tensor for arg in call.written if arg.tensor is not None):
             self.activity.written.add(base_id(tensor))
-            if tensor._is_view() and (tensor.requires_grad or any(arg.operand.differentiable for arg in call.inputs)):
+            if torch_internals.is_view(tensor) and (
+                tensor.requires_grad or any(arg.operand.differentiable for arg in call.inputs)
+            ):
                 self.activity.repeatable = False
                 self.hidden_writes |= tensor.requires_grad and _hides_its_backward(call.name)
             if not returns_alias and not all(arg.owners.free for arg in call.inputs):
@@ -421,10 +425,5 @@ def _is_idle(operator: Any) -> bool:
 
 
 @functools.cache
-def _is_composite(operator: Any) -> bool:
-    return hasattr(operator, "_op_dk") and operator.has_kernel_for_dispatch_key(_COMPOSITE)
-
-
-@functools.cache
 def _writes(operator: Any) -> bool:
-    return bool(getattr(getattr(operator, "_schema", None), "is_mutable", False))
+    return bool(getattr(torch_internals.schema(operator), "is_mutable", False))

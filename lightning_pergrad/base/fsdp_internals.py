@@ -53,3 +53,8 @@ def flat_shards(model: nn.Module) -> Iterator[tuple[str, FlatShard]]:
     for prefix, module in model.named_modules() if shards else ():
         for shard in shards.get(module, ()):
             yield f"{prefix}.{shard.attribute}", shard
+
+
+def is_flattened(tensor: Tensor | None) -> bool:
+    """Whether `FullyShardedDataParallel` has made this tensor, or has taken it into a flat one."""
+    return hasattr(tensor, "_fsdp_flattened")
