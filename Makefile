@@ -1,15 +1,43 @@
-# Each target first sets up .venv, if that has not been done. TORCH picks another build: make test TORCH=torch==2.12.1
+# Each target first sets up its environment, if that has not been done.
+#
+#   make test TESTS=tests/gpu JOBS=0                   some tests only, one at a time
+#   make test TORCH=torch==2.12.1                      another build of torch, in a new .venv
+#   make test-newest NEWEST=path/to/python             an environment that is already there; likewise OLDEST
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo test lint install-check gpu-check
+# The two ends of the versions that pyproject.toml allows.
+NEWEST ?= .venv-newest/bin/python
+OLDEST ?= .venv-oldest/bin/python
+VERSIONS_newest := torch==2.14.1 torchvision==0.29.1
+VERSIONS_oldest := $(shell sed -nE 's/^ *"(torch|lightning)>=([0-9.]+)",$$/\1==\2/p' pyproject.toml)
+
+# The tests marked `gpu` have processes of their own, since the pretend device cannot be taken out again. They run on a
+# real GPU if there is one, and say why if they skip. Status 5 means that TESTS has no test of that kind.
+define run_tests
+	PYTHONPATH="$(CURDIR)" $(1) -m pytest -n $(JOBS) -m "not gpu" $(TESTS) || test $$? = 5
+	PYTHONPATH="$(CURDIR)" $(1) -m pytest -n $(JOBS) -m gpu -p tests.pretend_cuda -rfEs $(TESTS) || test $$? = 5
+endef
+
+# The dashboard's tests need a browser: the system's, or else playwright's own.
+install_browser = command -v chromium || (apt-get update -qq && apt-get install -qq --yes chromium) \
+	|| $(@D)/bin/playwright install chromium
+
+.PHONY: demo test test-newest test-oldest lint install-check gpu-check
 
 demo: .venv/installed
 	$(BIN)/pergrad demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 2
+	$(call run_tests,$(BIN)/python)
+
+test-newest: $(if $(filter file,$(origin NEWEST)),.venv-newest/dev)
+	$(call run_tests,$(NEWEST))
+
+test-oldest: $(if $(filter file,$(origin OLDEST)),.venv-oldest/dev)
+	$(call run_tests,$(OLDEST))
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -29,8 +57,13 @@ install-check: .venv/dev
 	$(BIN)/pip install --quiet $(TORCH) --editable .
 	touch $@
 
-# The dashboard's tests need a browser: the system's, or else playwright's own.
 .venv/dev: .venv/installed
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
-	command -v chromium || (apt-get update -qq && apt-get install -qq --yes chromium) || $(BIN)/playwright install chromium
+	$(install_browser)
+	touch $@
+
+.venv-%/dev: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(VERSIONS_$*) --editable '.[dev]'
+	$(install_browser)
 	touch $@

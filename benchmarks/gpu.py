@@ -1,6 +1,8 @@
 """Runs the tests that need a GPU, and then times full-size models on it in bf16. It needs no network.
 
-make gpu-check
+    pip install -e '.[dev,benchmarks]' && make gpu-check
+
+To try this script without a GPU: python -m tests.pretend_cuda -m benchmarks.gpu --rehearse --no-tests --compiled
 """
 
 import argparse
@@ -108,18 +110,20 @@ def main():
     parser.add_argument("--models", nargs="*", default=list(FULL_SIZE), choices=list(FULL_SIZE))
     parser.add_argument("--compiled", nargs="*", default=["GPT-2 small"], choices=["GPT-2 small", "BERT-base"])
     parser.add_argument("--no-tests", action="store_true")
-    parser.add_argument("--rehearse", action="store_true", help="try this script on a CPU, with narrow models")
+    parser.add_argument("--rehearse", action="store_true", help="use narrow models, on a CPU if there is no GPU")
     options = parser.parse_args()
     if not (options.rehearse or torch.cuda.is_available()):
         parser.error("there is no CUDA device")
-    tests = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "-m", "gpu", "--tb=short", "tests/gpu"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short"]
     failed = not options.no_tests and subprocess.run(tests).returncode
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    place = "cpu" if options.rehearse else "cuda", not options.rehearse
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    place = device, not options.rehearse
     rows = [row(name, *place) for name in options.models]
     rows += [row(name, *place, compiled=True) for name in options.compiled]
-    hardware = "narrow models on a CPU" if options.rehearse else torch.cuda.get_device_name()
+    hardware = torch.cuda.get_device_name() if device == "cuda" else "a CPU"
+    hardware = f"narrow models on {hardware}" if options.rehearse else hardware
     outcome = "were not run" if options.no_tests else "FAILED" if failed else "passed"
     print(f"\ntorch {torch.__version__}, {hardware}, bf16. The tests {outcome}.\n")
     print_table(["model", *(column for columns in COLUMNS.values() for column in columns)], rows)

@@ -16,6 +16,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full-size", action="store_true", help="use real models and whole datasets, where a test can")
+
+
 def pytest_configure(config):
     # In pyproject.toml this would import torch before the pretend device could be installed.
     config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -35,6 +39,11 @@ def clean_slate(tmp_path, monkeypatch):
     yield
     torch.use_deterministic_algorithms(False)
     assert not _get_current_dispatch_mode_stack()
+
+
+@pytest.fixture
+def full_size(request):
+    return request.config.getoption("--full-size")
 
 
 @pytest.fixture

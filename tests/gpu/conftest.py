@@ -1,4 +1,13 @@
 import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def on_the_first_gpu():
+    """A Trainer leaves its device as the current one."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.set_device(0)
 
 
 @pytest.fixture

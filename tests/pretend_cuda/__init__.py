@@ -1,12 +1,12 @@
 """Two pretend CUDA devices for the CPU build of torch, so that the GPU path is tested where there is no GPU.
 
     pytest -p tests.pretend_cuda -m gpu
-    python -m tests.pretend_cuda examples/cnn.py
+    python -m tests.pretend_cuda -m lightning_pergrad demo --trainer.devices=1
 
 Tensors on them are `is_cuda`, so torch itself takes its CUDA branches: backward runs on a thread for each device,
 autocast has CUDA's lists, and layers call cuDNN's operators and the fused attentions. The memory is the host's and the
 arithmetic the CPU's, so nothing here says how fast a GPU is, or how it rounds. There are no CUDA graphs, no kernels
-from Inductor, and one stream.
+from Inductor, and one stream. Gloo stands in for NCCL.
 
 | file | its job |
 | --- | --- |

@@ -98,5 +98,7 @@ torch.cuda._device_count_nvml = torch._C._cuda_getDeviceCount
 torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
 torch.cuda.Event, torch.cuda.Stream = Event, Stream
 torch.UntypedStorage.__new__ = new_storage
+torch.distributed.Backend.default_device_backend_map["cuda"] = "gloo"
+torch.distributed.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP has no timer for CUDA here.
 
 GENERATORS = tuple(torch.Generator(f"cuda:{device}") for device in range(native.device_count()))

@@ -63,6 +63,7 @@ struct CUDAHooks : CUDAHooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasCUDA() const override { return true; }
+  std::string showConfig() const override { return "  - Pretend CUDA\n"; }
 
   bool hasCuDNN() const override { return true; }
   bool compiledWithCuDNN() const override { return true; }
@@ -117,6 +118,18 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("copy_", copy);
   for (auto* name : {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_as_is<c10::DispatchKey::CPU>>());
+  }
+}
+
+// Gloo stands in for NCCL. A CPU build's refuses CUDA tensors, so it is given their twins.
+TORCH_LIBRARY_IMPL(c10d, CUDA, library) {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  c10::WarningUtils::WarningHandlerGuard overriding_kernels(&silence);
+  for (auto& op : c10::Dispatcher::singleton().getRegistrationsForDispatchKey(c10::DispatchKey::CUDA)) {
+    std::string name = toString(op);
+    if (name.starts_with("c10d::")) library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<run_on_host>());
   }
 }
 

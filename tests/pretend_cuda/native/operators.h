@@ -40,8 +40,7 @@ class Twins {
     for (auto& [device, host] : storages) {
       if (device.is_alias_of(storage)) return host;
     }
-    c10::DataPtr borrowed(storage.mutable_data(), c10::kCPU);
-    c10::Storage host({}, storage.nbytes(), std::move(borrowed), c10::GetCPUAllocator(), /*resizable=*/true);
+    c10::Storage host({}, storage.nbytes(), borrow(storage), c10::GetCPUAllocator(), /*resizable=*/true);
     return storages.emplace_back(storage, host).second;
   }
 
@@ -76,10 +75,14 @@ class Twins {
     return storages.emplace_back(device, storage).first;
   }
 
+  // The storage's memory as the host's, which keeps the storage alive.
+  static c10::DataPtr borrow(const c10::Storage& storage) {
+    auto forget = [](void* kept) { delete static_cast<c10::Storage*>(kept); };
+    return {storage.mutable_data(), new c10::Storage(storage), forget, c10::kCPU};
+  }
+
   static void take_memory(const c10::Storage& device, const c10::Storage& host) {
-    auto forget = [](void* storage) { delete static_cast<c10::Storage*>(storage); };
-    c10::DataPtr memory(host.mutable_data(), new c10::Storage(host), forget, c10::kCPU);
-    device.set_data_ptr_noswap(device_memory.adopt(std::move(memory), host.nbytes()));
+    device.set_data_ptr_noswap(device_memory.adopt(borrow(host), host.nbytes()));
     device.set_nbytes(host.nbytes());
   }
 
@@ -91,7 +94,7 @@ class Twins {
 inline void map_tensors(c10::IValue& value, const std::function<Tensor(const Tensor&)>& function) {
   if (value.isTensor()) {
     value = function(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+  } else if (value.isList() && !value.isIntList()) {
     c10::impl::GenericList mapped(value.toList().elementType());
     for (c10::IValue item : value.toListRef()) {
       map_tensors(item, function);
