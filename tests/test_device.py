@@ -1,19 +1,12 @@
-"""What a GPU needs, held without one where that is possible."""
-
-import threading
+"""What a GPU needs, held on any build of torch. tests/gpu has the rest."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_pergrad import Monitor, PerGradCallback, capture
+from lightning_pergrad import Monitor
 from tests import oracle
-from tests.integration.test_no_harm import Plain
-from tests.training import trainer
 
 
 def language_model():
@@ -25,15 +18,6 @@ def language_model():
     return oracle.Net(
         forward, block=nn.TransformerEncoderLayer(8, 2, 64, batch_first=True), norm=nn.GroupNorm(2, 8), **parts
     )
-
-
-def text():
-    return DataLoader(TensorDataset(torch.randint(50, (80, 20)), torch.randint(50, (80, 20))), 4, shuffle=True)
-
-
-def between_logging_steps(switch):
-    """Calls `switch(True)` after the first step and `switch(False)` before the first that logs."""
-    return LambdaCallback(on_train_batch_end=lambda t, *_: t.global_step in (1, 9) and switch(t.global_step == 1))
 
 
 def test_a_step_that_does_not_log_never_reads_a_value():
@@ -48,36 +32,6 @@ def test_a_step_that_does_not_log_never_reads_a_value():
         monitor.step()
         model.zero_grad()
     assert (monitor.last.norms.shape, monitor.last.norms.device.type, monitor.last.uncovered) == ((7,), "meta", {})
-
-
-def test_the_callback_adds_no_read_of_a_value_between_logging_steps():
-    class Reads(TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            reads = func.__name__ in ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__")
-            # Sample ids come from the loader, and are on the host.
-            self.count += reads and (args[0].is_floating_point() or args[0].ndim != 1)
-            return func(*args, **(kwargs or {}))
-
-    def count(callbacks):
-        reads = Reads()
-        switch = between_logging_steps(lambda on: reads.__enter__() if on else reads.__exit__(None, None, None))
-        trainer([*callbacks, switch], log_every_n_steps=10).fit(Plain(language_model()), text())
-        return reads.count
-
-    assert count([PerGradCallback(strict=True)]) == count([])
-
-
-def test_backward_may_run_on_another_thread():
-    model, tokens = language_model(), torch.randint(50, (4, 20))
-    want = oracle.per_example(model, (tokens,))
-    torch.manual_seed(1)
-    with capture(model, tokens) as step:
-        thread = threading.Thread(target=step.watch(oracle.squares(model, tokens).mean()).backward)
-        thread.start()
-        thread.join()
-    oracle.assert_close(step.param_norms, {name: grads.flatten(1).norm(dim=1) for name, grads in want.items()})
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What some devices lack, imitated on the CPU."""
+"""What some devices lack, or may be told to do otherwise."""
 
 import pytest
 import torch
@@ -11,30 +11,28 @@ from lightning_pergrad.factors import devices
 from tests import oracle
 
 
-@pytest.fixture
-def cuda_branches(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True))
-    monkeypatch.setattr(devices, "_broken_kernels", set())
-    devices.has_wide_products.cache_clear()
-    yield
-    devices.has_wide_products.cache_clear()
-
-
-def test_half_products_without_a_single_precision_result_as_before_ampere(cuda_branches):
-    def refuse(*_):
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_half_products_without_a_single_precision_result_as_before_ampere(request):
+    def refuse(*_, **__):
         raise RuntimeError("only supported for CUDA devices with compute capability 8.0 or higher")
 
+    devices.has_wide_products.cache_clear()
+    request.addfinalizer(devices.has_wide_products.cache_clear)
+    model, x = nn.Linear(32, 32).cuda().half(), randn(4, 3, 32, device="cuda").half()
     with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("bmm.dtype", refuse, "CPU")
-        oracle.assert_norms(nn.Linear(32, 32).bfloat16(), (randn(4, 3, 32).bfloat16(),), rtol=3e-2)
+        for name in ("mm", "bmm", "addmm", "baddbmm"):
+            library.impl(f"{name}.dtype", refuse, "CUDA")
+            library.impl(f"{name}.dtype_out", refuse, "CUDA")
+        oracle.assert_exact(model, (x,), rtol=1e-2)
 
 
-@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs a later torch")
-def test_tensorfloat_32_set_through_fp32_precision(cuda_branches):
+@pytest.mark.gpu
+def test_tensorfloat_32_set_through_fp32_precision():
     flags = torch.backends.cuda.matmul
     before, flags.fp32_precision = flags.fp32_precision, "tf32"
     try:
-        oracle.assert_norms(nn.Linear(8, 8), (randn(4, 64, 8),))
+        oracle.assert_norms(nn.Linear(8, 8).cuda(), (randn(4, 64, 8, device="cuda"),), rtol=5e-3)
     finally:
         flags.fp32_precision = before
 
