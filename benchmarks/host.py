@@ -8,6 +8,7 @@ import contextlib
 import copy
 import dataclasses
 import logging
+import math
 import random
 import re
 import statistics
@@ -19,7 +20,8 @@ import torch
 from benchmarks import trial
 from benchmarks.images import print_table
 from benchmarks.published import NARROW, REAL_SHAPES
-from lightning_pergrad.factors import Outer, devices
+from lightning_pergrad.backward import fusion
+from lightning_pergrad.factors import Outer, costs
 
 _CPU = torch.device("cpu")
 _ROUNDS, _WARM_UP = 100, 8
@@ -46,18 +48,27 @@ def kernels(step):
 
 @contextlib.contextmanager
 def as_at_real_width(name, x):
-    """Choose methods and groups as a GPU would for the model at its real size, in half precision."""
+    """Choose methods, groups and fusion as a GPU without Triton would for the real size, in half precision."""
     size, positions, width = REAL_SHAPES[name]
     shrunk = len(x) * (x.shape[1] if x.ndim == 2 else 10) * 16 * 4 / (size * positions * width * 2)
-    limits = {key: int(getattr(devices.ACCELERATOR, key) * shrunk) for key in ("groupable", "waiting")}
+    rates, sizes = dataclasses.replace(costs.H100, waiting=int(costs.H100.waiting * shrunk)), Outer.sizes
+    is_worth_joining = fusion.is_worth_joining
 
-    def costs(factor):
+    def real_sizes(factor):
         height, columns = (side * width // 16 for side in (factor.height, factor.width))
-        length = positions if factor.positions > 1 else 1
-        return length**2 * (height + columns) * (length > 1), length * height * columns
+        count = sizes(factor).size * size // len(x)
+        return costs.Product(rates, 2, count, positions, height, columns, height + columns)
 
-    device = dataclasses.replace(devices.ACCELERATOR, **limits)
-    with mock.patch.object(devices, "CPU", device), mock.patch.object(Outer, "costs", costs):
+    def is_worth_joining_at_real_width(shape, _, device, count, weight):
+        rows = size if math.prod(shape[:-1]) == count else size * positions
+        real = rows, shape[-1] * width // 16
+        return is_worth_joining(real, torch.bfloat16, device, size, weight * (width // 16) ** 2)
+
+    with (
+        mock.patch.object(costs, "CPU", rates),
+        mock.patch.object(Outer, "sizes", real_sizes),
+        mock.patch.object(fusion, "is_worth_joining", is_worth_joining_at_real_width),
+    ):
         yield
 
 

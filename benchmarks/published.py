@@ -29,9 +29,11 @@ def gpt2(full=False, depth=12):
     return _language_model(hf.GPT2LMHeadModel(config), *((8, 1024) if full else (8, 12)))
 
 
-def llama(depth=16):
-    config = hf.LlamaConfig(vocab_size=_WORDS, num_hidden_layers=depth, num_key_value_heads=1, **_NARROW)
-    return _language_model(hf.LlamaForCausalLM(config), 8, 12)
+def llama(full=False, depth=16):
+    wide = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8, "vocab_size": 128_256}
+    narrow = {"vocab_size": _WORDS, "num_key_value_heads": 1, **_NARROW}
+    config = hf.LlamaConfig(num_hidden_layers=depth, **(wide if full else narrow))
+    return _language_model(hf.LlamaForCausalLM(config), *((4, 2048) if full else (8, 12)))
 
 
 def bert(full=False, depth=12):

@@ -1,5 +1,7 @@
 """Each parameter's results over the backward passes of one batch."""
 
+import functools
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,11 +13,12 @@ from lightning_pergrad.backward.named_rows import NamedRows, write_sq_norms
 from lightning_pergrad.backward.options import Options, in_bytes
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, first_line
 from lightning_pergrad.base.torch_internals import hint
-from lightning_pergrad.factors import Dense, Factor, Scattered, combine, devices, squared_norm
+from lightning_pergrad.factors import Dense, Factor, Scattered, Summed, combine, devices, squared_norm
 from lightning_pergrad.factors.factor import Held, join
 
 #: Without notice of a second backward pass, factors are kept for one only up to this size.
 _SPARE_BYTES = 8 << 20
+_GRAD = operator.attrgetter("grad")
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,9 @@ class NormAccumulator:
     def __init__(self, size: int, options: Options, cancelling: Collection[str]) -> None:
         self.options, self.checker, self._cancelling = options, Checker(options.sums), cancelling
         self.norms, self.totals = NamedRows((size,)), NamedRows(())
-        #: The measured parameters, in the order in which they were finished.
+        #: The measured parameters, in the order in which they were reduced.
         self.measured: dict[str, None] = {}
+        self._orders: list[tuple[str, ...]] = []
         self.uncovered: dict[str, Reason] = {}
         self.slow: dict[str, frozenset[str]] = {}
         self.details: dict[str, ParameterDetails] = {}
@@ -61,8 +65,8 @@ class NormAccumulator:
         #: The parameters whose gradient may now arrive.
         self._due: set[str] = set()
         self._unread_grads: dict[str, Tensor] = {}
-        self._wholes: dict[str, Tensor] = {}
-        self._whole_bytes = 0
+        self._formed: dict[str, Tensor] = {}
+        self._formed_bytes = 0
 
     def keep(self, names: Iterable[str]) -> None:
         """Another pass is likely to reach these parameters, and will need this one's factors."""
@@ -76,7 +80,8 @@ class NormAccumulator:
 
     def is_fresh(self, name: str) -> bool:
         """Whether the parameter's norms in this pass are all that must be known of it."""
-        return not any(name in each for each in (self.checker.names, self._cancelling, self.measured, self.uncovered))
+        is_known = name in self.measured or name in self.uncovered
+        return not (is_known or name in self.checker.names or name in self._cancelling)
 
     def mark_slow(self, names: Iterable[str], operation: str) -> None:
         for name in names:
@@ -109,42 +114,64 @@ class NormAccumulator:
     def fail(self, error: Exception) -> None:
         self.failure = self.blame(error, "a backward pass")
 
-    def promise(self, names: Mapping[str, None]) -> None:
-        """The factors of these parameters will come to `add_group`."""
-        self.measured.update(names)
+    def add_order(self, names: tuple[str, ...]) -> None:
+        """A pass finishes with its parameters in this order, though it may reduce them in another."""
+        self._orders.append(names)
+
+    def names(self, among: Collection[str] | None = None) -> tuple[str, ...]:
+        """The measured parameters in the order of the backward pass. Like steps give the same object."""
+        names = _in_order(tuple(self.measured), tuple(self._orders))
+        if among is None or all(map(among.__contains__, names)):
+            return names
+        return _interned(tuple(filter(among.__contains__, names)))
+
+    def expect(self, names: Iterable[str]) -> None:
+        """The norms of these parameters will come to `add_norms`, perhaps after their gradients have arrived."""
         self._due.update(names)
 
-    def add_group(self, names: Sequence[Sequence[str]], sq_norms: Sequence[Tensor], dtype: torch.dtype) -> None:
-        """Record tensors that each have the examples of some parameters in turn."""
+    def add_norms(self, names: Sequence[str], sq_norms: Sequence[Tensor], dtype: torch.dtype) -> None:
+        """Record tensors that, end to end, have the examples of these parameters in turn. `""` is none."""
         self.dtypes.add(dtype)
-        for some, values in zip(names, sq_norms, strict=True):
-            self.norms.write(some, values)
+        self.measured.update(dict.fromkeys(filter(None, names)))
+        self.norms.write(names, *sq_norms)
 
     def add_whole(self, name: str, gradient: Tensor) -> None:
         """Record the gradient of a batch of one, which is its only example's."""
-        special = self.options.details or self.options.several_backwards or gradient.is_sparse or gradient.is_complex()
-        if special or name in self.measured or name in self._to_keep or name in self.checker.names:
+        if gradient.is_sparse or gradient.is_complex() or not self._needs_only_norms(name):
             self.add(name, _whole(gradient))
-            return
-        self.promise({name: None})
-        self._wholes[name], self._whole_bytes = gradient, self._whole_bytes + gradient.nbytes
-        if self._whole_bytes > devices.costs(gradient.device).waiting:
-            self._reduce_wholes()
+        else:
+            self._put_off(name, gradient)
 
-    def _reduce_wholes(self) -> None:
-        wholes, self._wholes, self._whole_bytes = self._wholes, {}, 0
-        write_sq_norms(self.norms, wholes)
-        for name, gradient in wholes.items() if self.has_room else ():
-            self.spare([name], [gradient], lambda _, gradient=gradient: _whole(gradient))  # type: ignore[misc]
+    def _needs_only_norms(self, name: str) -> bool:
+        is_kept = self.options.several_backwards or name in self._to_keep
+        return not (is_kept or self.options.details) and self.is_fresh(name)
+
+    def _put_off(self, name: str, gradients: Tensor) -> None:
+        """Gradients that are formed already wait for others, as one launch gives the norms of many."""
+        self.measured[name], self._formed[name] = None, gradients
+        self._due.add(name)
+        self._formed_bytes += gradients.nbytes
+        if self._formed_bytes > devices.rates(gradients.device).waiting:
+            self._reduce_formed()
+
+    def _reduce_formed(self) -> None:
+        formed, self._formed, self._formed_bytes = self._formed, {}, 0
+        if formed:
+            write_sq_norms(self.norms, formed)
+            size = self.norms.shape[0]
+            self.spare(formed, list(formed.values()), lambda name: Dense(formed[name].reshape(size, -1)))
 
     def add(self, name: str, factor: Factor, uses: Sequence[Factor] = ()) -> None:
         """Record the sum of all `uses` of a parameter in one pass."""
         if name in self.uncovered:
             return
+        if type(factor) is Summed and factor.dims and self._needs_only_norms(name):
+            self._put_off(name, factor.dense(slice(None)))
+            return
         options, is_checked = self.options, name in self.checker.names
         is_kept = options.grads or options.several_backwards or name in self._to_keep
         if options.grads or (is_kept and not factor.lasting and self._fits(factor)):
-            factor = _formed(factor)
+            factor = _as_dense(factor)
         self._due.add(name)
         if is_checked:
             self.checker.expect(name, factor, uses or [factor])
@@ -187,7 +214,7 @@ class NormAccumulator:
             self._kept.update(dict.fromkeys(names, Held(factor, tensors)))
 
     def _take_kept(self, name: str) -> Factor:
-        self._reduce_wholes()
+        self._reduce_formed()
         self.repeated.add(name)
         self.saw_second_pass = True
         if name not in self._kept:
@@ -207,7 +234,7 @@ class NormAccumulator:
         """`factor` as the gradients themselves, if they fit."""
         if not self._fits(factor):
             raise Unmeasurable(Cause.TOO_LARGE, in_bytes(4 * hint(factor.size * factor.numel)))
-        return _formed(factor)
+        return _as_dense(factor)
 
     def read_grads_later(self, leaves: Mapping[str, Tensor]) -> None:
         """When the pass has ended, the `.grad` of these leaves will be the sum of their shares."""
@@ -229,11 +256,11 @@ class NormAccumulator:
 
     def settle(self, pass_has_ended: bool) -> list[Findings]:
         """Finish what was put off, and return the findings that are new."""
-        self._reduce_wholes()
+        self._reduce_formed()
         if pass_has_ended:
             leaves, self._unread_grads, self._due = self._unread_grads, {}, set()
-            write_sq_norms(self.totals, {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None})
-        found = self.checker.judge(self.norms, list(self.measured), self.dtype)
+            write_sq_norms(self.totals, dict(zip(leaves, map(_GRAD, leaves.values()), strict=True)))
+        found = self.checker.judge(self.norms, self.measured, self.dtype)
         self.findings += found
         return found
 
@@ -252,7 +279,22 @@ class NormAccumulator:
         self.checker.release()
 
 
-def _formed(factor: Factor) -> Factor:
+@functools.lru_cache(maxsize=64)
+def _interned(names: tuple[str, ...]) -> tuple[str, ...]:
+    return names
+
+
+@functools.lru_cache(maxsize=64)
+def _in_order(measured: tuple[str, ...], orders: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
+    """The parameters of each pass change places among themselves, so a checkpoint's stay where it ran."""
+    names, present = list(measured), set(measured)
+    for order in orders:
+        own, ranked = set(order), filter(present.__contains__, order)
+        names = [next(ranked) if name in own else name for name in names]
+    return _interned(tuple(names))
+
+
+def _as_dense(factor: Factor) -> Factor:
     return Dense(join([factor.dense(examples) for examples in factor.chunks()]))
 
 

@@ -16,16 +16,15 @@ from lightning_pergrad.backward.features import read_features
 from lightning_pergrad.backward.fusion import Substitute
 from lightning_pergrad.backward.handover import GraphCall, Handover
 from lightning_pergrad.backward.losses import NO_LOSSES, LossReader
-from lightning_pergrad.backward.reducers import GroupedReducer
+from lightning_pergrad.backward.reducers import GroupedReducer, Waiting
 from lightning_pergrad.backward.uses import FactorMaker, Outcome
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import contain, surround
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, operation_name
-from lightning_pergrad.factors import Factor, Outer, combine, devices, permute
+from lightning_pergrad.factors import Factor, Outer, combine, permute
 from lightning_pergrad.factors.combined import Sum
 from lightning_pergrad.factors.factor import Held
 from lightning_pergrad.plan.cache import Analysis
-from lightning_pergrad.plan.grouping import DirectUse
 from lightning_pergrad.plan.plan import Route, Site
 from lightning_pergrad.plan.roles import Role
 from lightning_pergrad.plan.topology import Leaf
@@ -98,20 +97,21 @@ class BackwardPass:
         ports = self.ports or {}
         return [name for leaf in leaves for name in ([leaf] if isinstance(leaf, str) else ports[leaf])]
 
+    def _names_at(self, site: Site) -> list[str]:
+        return self.names(leaf for route in site.routes for leaf in route.leaves)
+
     def start(self, running: Any = None, grads: Grads = ()) -> None:
         """Put the hooks in place. Those of the node that is `running` have been called already, so call ours here."""
         plan, partial = self.plan, functools.partial
-        special = None if self.context.shared_noise else self.accumulator.special()
+        self.accumulator.add_order(self._grouping.order)
         hooks: list[tuple[int, Any]] = [(place, self._flush) for place in plan.barriers]
-        hooks += [(site.place, partial(self._visit, site)) for site in self._grouping.others]
-        for use in self._grouping.direct:
-            waits = special is not None and special.isdisjoint(use.names)
-            hooks.append((use.site.place, partial(self._put_off, use) if waits else partial(self._visit, use.site)))
+        hooks += [(site.place, partial(self._visit, site)) for site in (*self._grouping.others, *self._admit_groups())]
+        hooks += self._let_groups_wait(running)
         hooks += [(site.place, partial(self._enter_checkpoint, site)) for site in plan.checkpoints]
         if self.accumulator.options.losses and self.ports is None:
             self.losses.start(self._nodes, running, grads)
         if self.accumulator.options.features and self.ports is None and plan.last_use is not None:
-            hooks.append((plan.last_use.place, partial(self._read_features, plan.last_use.place)))
+            hooks.append((plan.last_use.place, partial(self._read_features, plan.last_use)))
         for site in plan.seeds:
             if site.role is Role.LEAF:
                 self.accumulator.decline(self.names([plan.leaves[site.place]]), Reason(Cause.APART))
@@ -128,6 +128,29 @@ class BackwardPass:
             if nodes[place] is running:
                 hook(grads)
 
+    def _admit_groups(self) -> list[Site]:
+        """Uses whose factors are needed for their norms alone may wait. Returns the groups' other uses."""
+        context, groups, special = self.context, self._grouping.groups, self.accumulator.special()
+        if special is None or context.shared_noise or not context.defers:
+            return [site for group in groups for site in group.sites]
+        return [site for group in groups for site in self._groups.admit(group, self._nodes, self.roles.owners, special)]
+
+    def _let_groups_wait(self, running: Any) -> list[tuple[int, Any]]:
+        """Have the waiting uses' tensors collected. Returns the hooks that are still to be put in place for that."""
+        hooks: list[tuple[int, Any]] = []
+        for waiting in self._groups.waiting:
+            if self.context.packs or self.context.hooked or running in waiting.nodes:
+                members = enumerate(waiting.group.places)
+                hooks += [(place, functools.partial(self._wait, waiting, member)) for member, place in members]
+            else:
+                waiting.collect_all()
+        if self._groups.load > 1:  # Flush often enough to stay within the budget.
+            places = [place for waiting in self._groups.waiting for place in waiting.group.places]
+            places.sort(key=lambda place: -torch_internals.node_number(self._nodes[place]))
+            every = max(1, int(len(places) / self._groups.load))
+            hooks += [(place, self._flush) for place in places[every - 1 :: every]]
+        return hooks
+
     def close(self) -> None:
         """Reduce what waits, remove the hooks and let go of the graph."""
         for inner in self._inner.values():
@@ -139,38 +162,41 @@ class BackwardPass:
         self._nodes.clear()
         self._handles, self._inner, self._inbox = [], {}, {}
         self._flush()
+        self._groups.waiting.clear()
 
     def _flush(self, _: Grads = ()) -> None:
         with torch_internals.measuring():
             self._groups.flush()
 
-    def _put_off(self, use: DirectUse, grads: Grads) -> None:
-        """The quick way for a use whose factors are needed for their norms alone."""
-        if (grad := grads[0]) is None:
-            return
-        context, limits, node = self.context, devices.costs(grad.device), self._nodes[use.site.place]
-        is_small = grad.nbytes <= limits.groupable
-        may_fuse = limits.fuses and not is_small and grad.numel() > self.maker.size * grad.shape[-1]
-        if grad.is_complex() or may_fuse:
-            self._visit(use.site, grads)
+    def _wait(self, waiting: Waiting, member: int, grads: Grads) -> None:
+        """Collect a use only now: a checkpoint is to recompute what it saved, or a hook may write to its gradient."""
+        site, grad = waiting.group.sites[member], grads[0]
+        if grad is None:
             return
         try:
-            with self.maker.peeking(node) if context.packs else _AS_IS:
-                is_full = self._groups.add(use, node, grad.clone() if context.hooked and is_small else grad, limits)
+            with self._peeking(site):
+                waiting.collect(member, grad.clone() if self.context.hooked else grad)
         except Exception as error:
-            self._flow(use.site, Outcome.failed(use.site, self.accumulator.blame(error, use.site.name)))
-            return
-        if is_full or not context.defers or (context.hooked and not is_small):
-            self._flush()
+            self._flow(site, Outcome.failed(site, self.accumulator.blame(error, site.name)))
+
+    def _peeking(self, site: Site) -> contextlib.AbstractContextManager[None]:
+        return self.maker.peeking(self._nodes[site.place]) if self.context.packs else _AS_IS
 
     def _visit(self, site: Site, grads: Grads) -> None:
         # A fused gradient is summed in another order, and has no graph of its own.
-        may_fuse = self._may_fuse and not torch.is_grad_enabled()
+        may_fuse = self._may_fuse and not torch.is_grad_enabled() and site.place not in self._grouping.sharing
         with torch_internals.measuring():
             outcome = self._attempt(site, self._meet, Outputs(grads, self.roles.owners[site.place]), may_fuse)
             self._flow(site, outcome)
         if outcome.substitute is not None:
-            self._substitute(self._nodes[site.place], outcome.substitute)
+            finish = functools.partial(contain, self.accumulator.fail, self._stop_substitute, site, outcome.substitute)
+            self._handles.append(self._nodes[site.place].register_hook(finish))
+            outcome.substitute.start()
+
+    def _stop_substitute(self, site: Site, substitute: Substitute, *_: Grads) -> None:
+        substitute.stop()
+        if substitute.refuted is not None:
+            self.accumulator.checker.doubt(self._names_at(site), Reason(Cause.WRONG_KERNEL), substitute.refuted)
 
     def _meet(self, node: Any, site: Site, outputs: Outputs, may_fuse: bool) -> Outcome:
         record, given = self.roles.records[site.place], outputs.given()
@@ -184,26 +210,20 @@ class BackwardPass:
             self.accumulator.note_dtype(grad.dtype)
             if outputs.owners[output].shared and site.role is Role.OWNED:
                 reason = uses.why_unowned(record, Cause.UNOWNED_ROWS)._replace(where=operation_name(site.name))
-                names = self.names(leaf for route in site.routes for leaf in route.leaves)
-                self.accumulator.checker.doubt(names, reason, uses.has_unowned_gradient(grad, outputs.owners[output]))
+                flag = uses.has_unowned_gradient(grad, outputs.owners[output])
+                self.accumulator.checker.doubt(self._names_at(site), reason, flag)
         if site.role is Role.POOLED:
             return self.maker.at_pooled(node, site, outputs, self.roles.records)
         return self.maker.at_use(node, site, outputs, may_fuse)
 
-    def _read_features(self, place: int, grads: Grads) -> None:
-        node = self._nodes[place]
+    def _read_features(self, site: Site, grads: Grads) -> None:
+        node, owners, grad = self._nodes[site.place], self.roles.owners[site.place], grads[0]
         try:
-            with torch_internals.measuring(), self.maker.peeking(node) if self.context.packs else _AS_IS:
-                if (grad := grads[0]) is not None and self.features is None:
-                    self.features = read_features(node, self.roles.owners[place][0], grad, self.maker.size)
+            with torch_internals.measuring(), self._peeking(site):
+                if grad is not None and self.features is None:
+                    self.features = read_features(node, owners[0], grad, self.maker.size)
         except Exception as error:
             self.accumulator.blame(error, "the sketches")
-
-    def _substitute(self, node: Any, substitute: Substitute) -> None:
-        self._handles.append(
-            node.register_hook(functools.partial(contain, self.accumulator.fail, lambda *_: substitute.stop()))
-        )
-        substitute.start()
 
     def _seed(self, site: Site, grads: Grads) -> None:
         """The loss itself depends on no example."""
@@ -222,7 +242,7 @@ class BackwardPass:
         try:
             if self.context.hidden_writes and site.name.endswith("CopySlices"):
                 raise Unmeasurable(Cause.HIDDEN_WRITE)
-            with self.maker.peeking(node) if self.context.packs else _AS_IS:
+            with self._peeking(site):
                 return work(node, site, *arguments)
         except Exception as error:
             return Outcome.failed(site, self.accumulator.blame(error, site.name))

@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_pergrad.backward.named_rows import NamedRows, on_one_device
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.factors import Dense, Factor, Scattered, squared_norm
+from lightning_pergrad.factors.devices import HostCopy
 from lightning_pergrad.factors.factor import add_up
 from lightning_pergrad.plan.plan import Plan, Signature
 
@@ -47,20 +48,15 @@ class Findings:
         """The claims that hold. This waits for the device, unless `prefetch` has said that they are here."""
         if self.flags.is_meta:
             return [(name, claim) for name, claim in self.claims if claim is Finding.CONCLUSIVE]
-        copy, event = vars(self).get("_copy", (self.flags, None))
-        if event is not None:
-            event.synchronize()
-        return [claim for claim, flag in zip(self.claims, copy.tolist(), strict=True) if flag]
+        return [claim for claim, flag in zip(self.claims, self._copy.values(), strict=True) if flag]
 
     @functools.cached_property
-    def _copy(self) -> tuple[Tensor, torch.Event]:
-        copy, event = self.flags.to("cpu", non_blocking=True), torch.Event(self.flags.device)
-        event.record(torch.accelerator.current_stream(self.flags.device))
-        return copy, event
+    def _copy(self) -> HostCopy:
+        return HostCopy(self.flags)
 
     def prefetch(self) -> bool:
         """Start copying the flags to the host, and return whether `found` can be read without waiting."""
-        return self.flags.device.type in ("cpu", "meta") or "found" in vars(self) or self._copy[1].query()
+        return self.flags.is_meta or self._copy.has_arrived
 
     def without(self, names: Collection[str]) -> "Findings":
         """The same, with the claims about `names` made about no parameter."""
@@ -121,7 +117,7 @@ class Checker:
         allowed = 1e-4 if dtype.itemsize > 2 and not quick.is_cuda else tolerance(dtype, quick.is_cuda)
         self._claims.append((name, Finding.CANCELS, ((quick - careful).abs() > allowed * careful).any()))
 
-    def judge(self, sq_norms: NamedRows, measured: Sequence[str], dtype: torch.dtype) -> list[Findings]:
+    def judge(self, sq_norms: NamedRows, measured: Collection[str], dtype: torch.dtype) -> list[Findings]:
         """The findings since the last call, if there are any."""
         claims, gaps = self._claims, [gap for gap in self._gaps if gap[0] in sq_norms.rows]
         self._claims, self._gaps = [], []

@@ -29,7 +29,7 @@ class PerExampleFallback:
     def __init__(self, node: Any, indices: Sequence[int], peeking: Peek) -> None:
         if "CppNode" in node.name():
             raise Unmeasurable(Cause.UNSAFE_BACKWARD, "its backward is C++ code that may overwrite what it saved")
-        self.node, self.outputs, self.peeking = node, node._input_metadata, peeking
+        self.node, self.outputs, self.peeking = node, torch_internals.output_metadata(node), peeking
         self.indices, self.shapes = indices, [torch_internals.input_shape(node, index) for index in indices]
         self.is_custom = isinstance(node, BackwardCFunction)
         self.vectorise = not self.is_custom

@@ -192,8 +192,10 @@ class LossReader:
     def _read_fused(self, site: Fused, node: Any, grads: Grads) -> None:
         if (grad := grads[0]) is None:
             return
+        kind = node.__class__
+        names = *torch_internals.saved_tensor_names(kind), *torch_internals.saved_argument_names(kind)
         with self._peeking(node):
-            saved = {name: saved_value(node, name) for name in _saved_names(node.__class__)}
+            saved = {name: saved_value(node, name) for name in names}
         values, weights, counted = _elements(site.operation, saved)
         dims = (0, *range(2, saved["self"].ndim)) if values.ndim < saved["self"].ndim else tuple(range(values.ndim))
         rows = row_owners(site.owners, dims[: values.ndim])
@@ -277,11 +279,6 @@ def _added(first: Tensor, second: Tensor) -> Tensor:
 
 def _unread(why: str) -> Reason:
     return Reason(Cause.LOSS_UNREAD, why)
-
-
-@functools.cache
-def _saved_names(kind: type) -> tuple[str, ...]:
-    return tuple(name.removeprefix("_saved_") for name in dir(kind) if name.startswith("_saved_"))
 
 
 def _elements(operation: str, saved: dict[str, Any]) -> tuple[Tensor, Tensor | None, Tensor | None]:

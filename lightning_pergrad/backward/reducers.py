@@ -1,128 +1,203 @@
-"""Reducing like uses several at a time: joined along their rows, they are one use with more examples."""
+"""Reducing small uses of one group together: joined along their rows, they are one use with more examples.
+
+As a rule no Python runs at such a use: what its node saved is read when the pass starts, and its hook only stores the
+gradient.
+"""
 
 import functools
+import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.backward import programs
+from lightning_pergrad.backward import fusion
 from lightning_pergrad.backward.accumulator import NormAccumulator
-from lightning_pergrad.factors import Factor, devices, permute
-from lightning_pergrad.plan.grouping import DirectUse, Kind
-from lightning_pergrad.rules.use import Outputs, Use, padded_apart
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.factors import Computed, Factor, Partitioned, devices, permute
+from lightning_pergrad.plan.grouping import Group
+from lightning_pergrad.plan.plan import Site
+from lightning_pergrad.rules.rows import partition, row_owners, sort_rows
+from lightning_pergrad.rules.use import Outputs, Use, padded_apart, saved_value
 from lightning_pergrad.tracing.owners import Owners, memoized
 
-_MOST_LAYOUTS = 64
+_SHAPE = operator.attrgetter("shape")
 
 
-class Member(NamedTuple):
-    use: DirectUse
+class Uses(NamedTuple):
+    """Some of a group's uses, whose nodes have run. `node` is the first one's, and all have the same `owners`."""
+
+    group: Group
     node: Any
-    #: The output's gradient, then the saved tensors that have its rows, then those that serve all rows.
-    tensors: tuple[Any, ...]
+    owners: Owners
+    grads: list[Tensor]
+    saved: Mapping[str, list[Any]]
+
+
+class Waiting:
+    """The uses of a group whose outputs have one layout. They go by their number in the group."""
+
+    def __init__(self, group: Group, nodes: list[Any], owners: Owners) -> None:
+        self.group, self.nodes, self._owners = group, nodes, owners
+        self._grads: dict[int, Any] = {}
+        self._saved: dict[str, list[Any]] = {name: [None] * len(nodes) for name in (*group.rows, *group.shared)}
+
+    def collect_all(self) -> None:
+        """Read what the nodes saved, and have their gradients stored as they come."""
+        self._saved = {name: list(map(torch_internals.saved_reader(name), self.nodes)) for name in self._saved}
+        torch_internals.collect_gradients(self.nodes, self._grads)
+
+    def collect(self, member: int, grad: Tensor) -> None:
+        """The same for one node, which is about to run."""
+        for name, column in self._saved.items():
+            column[member] = saved_value(self.nodes[member], name)
+        self._grads[member] = grad
+
+    def take(self) -> Uses | None:
+        """The uses that have got a gradient since the last call."""
+        members = sorted([member for member, grad in self._grads.items() if grad is not None])
+        grads = list(map(self._grads.pop, members))
+        if not members:
+            return None
+        if len(members) == len(self.nodes):
+            saved, self._saved = self._saved, {}
+        else:
+            saved = {name: [column[k] for k in members] for name, column in self._saved.items()}
+            for column, member in itertools.product(self._saved.values(), members):
+                column[member] = None
+        return Uses(self.group.part(members), self.nodes[members[0]], self._owners, grads, saved)
 
 
 class GroupedReducer:
-    """Holds the tensors of direct uses until it is time to `flush`."""
+    """Holds the tensors of one pass's small uses until it is told to `flush`."""
 
     def __init__(self, size: int, accumulator: NormAccumulator) -> None:
         self._size, self._accumulator = size, accumulator
-        self._members: list[Member] = []
-        self._waiting_bytes = 0
+        self.waiting: list[Waiting] = []
+        #: The share of its device's budget that all of them would take.
+        self.load = 0.0
 
-    def add(self, use: DirectUse, node: Any, grad: Tensor, limits: devices.Costs) -> bool:
-        """Take a use. Returns whether it is time to `flush`."""
-        saved = use.kind.read(node)
-        self._members.append(Member(use, node, (grad, *saved)))
-        self._accumulator.promise(use.names)
-        self._waiting_bytes += grad.nbytes + saved[0].nbytes if saved else grad.nbytes
-        return self._waiting_bytes > limits.waiting
+    def admit(self, group: Group, all_nodes: Sequence[Any], all_owners: Sequence[Any], special: set[str]) -> list[Site]:
+        """Let the uses of `group` wait, and return those that cannot: large ones, and those of `special` parameters."""
+        nodes, owners = (list(map(column.__getitem__, group.places)) for column in (all_nodes, all_owners))
+        layouts = list(zip(torch_internals.output_layouts(nodes), map(group.read_settings, nodes), owners, strict=True))
+        if len(nodes) > 1 and (layouts.count(layouts[0]) < len(layouts) or not special.isdisjoint(group.names)):
+            alike = defaultdict(list)
+            for member, (layout, names) in enumerate(zip(layouts, group.parameters, strict=True)):
+                alike[layouts.index(layout) if special.isdisjoint(names) else -1].append(member)
+            left = [group.sites[member] for member in alike.pop(-1, ())]
+            for members in alike.values():
+                left += self.admit(group.part(members), all_nodes, all_owners, special)
+            return left
+        (shape, dtype, device), own = layouts[0][0], owners[0][0]
+        has_rows = own.dims and not own.shared and group.can_join(own.dims[-1] + 1, len(shape))
+        if not has_rows or dtype.is_complex or not special.isdisjoint(group.names):
+            return list(group.sites)
+        if not fusion.is_worth_joining(shape, dtype, device, self._size, group.weight):
+            return list(group.sites)
+        self.waiting.append(Waiting(group, nodes, own))
+        self.load += len(nodes) * fusion.joined_bytes(shape, dtype, group.weight) / devices.rates(device).waiting
+        self._accumulator.expect(group.names)
+        return []
 
     def flush(self) -> None:
-        members, self._members, self._waiting_bytes = self._members, [], 0
-        groups: dict[Hashable, list[Member]] = defaultdict(list)
-        for member in members:
-            kind, tensors = member.use.kind, member.tensors
-            layouts = [t if t is None else (t.shape, t.stride(), t.dtype) for t in tensors]
-            groups[kind, tensors[0].device, kind.read_settings(member.node), tuple(layouts)].append(member)
-        for key, group in groups.items():
-            for part in [group] if len(group) == 1 or _is_worth_joining(group[0]) else ([one] for one in group):
-                try:
-                    self._reduce(key, part)
-                except Exception as error:
-                    reason = self._accumulator.blame(error, part[0].use.site.name)
-                    self._accumulator.decline([name for member in part for name in member.use.names], reason)
+        """Reduce the uses whose nodes have run since the last call."""
+        for waiting in self.waiting:
+            if uses := waiting.take():
+                self._reduce(uses)
 
-    def _reduce(self, key: Hashable, group: list[Member]) -> None:
-        (use, node, tensors), count = group[0], len(group)
-        if count > 1:
-            tensors = _join(group)
-        if callable(program := use.kind.programs.get((key, count))):
-            norms = program(*tensors)
-        else:
-            norms = self._reduce_by_rule(use.kind, (key, count), node, count, tensors)
-        names = list(zip(*[member.use.names for member in group], strict=True))
-        self._accumulator.add_group(names, norms, tensors[0].dtype)
-        if self._accumulator.has_room:
-            held = [tensor for member in group for tensor in member.tensors if tensor is not None]
-            self._accumulator.spare(sum(names, ()), held, functools.partial(_factor_of, group, self._size))
-
-    def _reduce_by_rule(self, kind: Kind, key: Hashable, node: Any, count: int, tensors: Any) -> Sequence[Tensor]:
-        """The second time that tensors of one layout come, this is recorded. Padded lengths may never come again."""
-
-        def reduce(*tensors: Any) -> list[Tensor]:
-            return [factor.sq_norms() for factor in _factors(kind, node, count, self._size, tensors)]
-
-        if len(kind.programs) > _MOST_LAYOUTS:
-            kind.programs.clear()
-        if kind.programs.get(key) is not True:
-            kind.programs.setdefault(key, True)
-            return reduce(*tensors)
-        norms, kind.programs[key] = programs.record(reduce, tensors)
-        return norms
+    def _reduce(self, uses: Uses) -> None:
+        accumulator, (group, _, _, grads, saved) = self._accumulator, uses
+        if len(grads) > 1 and not _have_the_rows(uses):
+            for k, grad in enumerate(grads):
+                own = {name: [column[k]] for name, column in saved.items()}
+                self._reduce(uses._replace(group=group.part([k]), grads=[grad], saved=own))
+            return
+        try:
+            factors = _joined_factors(uses, self._size) if len(grads) > 1 else _factors_of_one(uses, self._size)
+            sq_norms = [factor.sq_norms() for factor in factors]
+        except Exception as error:
+            accumulator.decline(group.names, accumulator.blame(error, group.sites[0].name))
+            return
+        accumulator.add_norms(group.names, sq_norms, grads[0].dtype)
+        if accumulator.has_room:
+            held = [tensor for factor in factors for tensor in factor.tensors()]
+            accumulator.spare(group.names, held, functools.partial(_factor_of, group, factors))
 
 
-def _factors(kind: Kind, node: Any, count: int, size: int, tensors: Sequence[Any]) -> list[Factor]:
-    """For each input, a factor with the examples of `count` uses in turn."""
-    saved = dict(zip((*kind.rows, *kind.shared), tensors[1:], strict=True))
-    outputs = Outputs(tensors[:1], {0: _tiled(kind.owners, count, size)}, saved)
-    return [padded_apart(Use(node, index, count * size, outputs), kind.rule) for index, *_ in kind.inputs]  # type: ignore[arg-type]
+def _have_the_rows(uses: Uses) -> bool:
+    """A saved tensor may have been broadcast to the output, as the other side of a product with a scale."""
+    dims, shape = uses.owners.dims[-1] + 1, uses.grads[0].shape
+    for position, name in enumerate(uses.group.rows):
+        own, *others = map(_SHAPE, uses.saved[name])
+        if others.count(own) < len(others) or own[:dims] != shape[:dims] or (not position and len(own) != len(shape)):
+            return False
+    return True
 
 
-def _factor_of(group: list[Member], size: int, name: str) -> Factor:
-    use, node, tensors = next(member for member in group if name in member.use.names)
-    position = list(use.names).index(name)
-    factor, (_, shape, transposed) = _factors(use.kind, node, 1, size, tensors)[position], use.kind.inputs[position]
-    return permute(factor, shape, range(len(shape))[::-1]) if transposed else factor
+def _factors_of_one(uses: Uses, size: int) -> list[Factor]:
+    def read(name: str) -> Any:
+        return uses.saved[name][0] if name in uses.saved else saved_value(uses.node, name)
+
+    outputs, (group, node) = Outputs(uses.grads, {0: uses.owners}, read), uses[:2]
+    return [padded_apart(Use(node, index, size, outputs, shape=shape), group.rule) for index, shape, _ in group.inputs]
 
 
-def _is_worth_joining(member: Member) -> bool:
-    """Joining copies the tensors. It takes those that have the output's rows, and is for small ones only."""
-    (grad, *rows), dim = member.tensors[: 1 + len(member.use.kind.rows)], member.use.kind.owners.dims[0]
-    if grad.nbytes + sum([tensor.nbytes for tensor in rows]) > devices.costs(grad.device).groupable:
-        return False
-    have_rows = all(tensor.ndim > dim and tensor.shape[dim] == grad.shape[dim] for tensor in rows)
-    return have_rows and (len(rows) != 1 or rows[0].ndim == grad.ndim)
+def _joined_factors(uses: Uses, size: int) -> list[Factor]:
+    """For each input, a factor that has the examples of every use in turn."""
+    count, owners = len(uses.grads), uses.owners
+    sets = None if owners.in_order == size else partition(owners, count * uses.grads[0].numel(), size)
+    if sets is None:
+        return _apply_rule(uses, owners, size)
+    parts = [_apply_rule(uses, own, len(members)) for members, own in zip(*sets, strict=True)]
+    members = [(size * np.arange(count)[:, None] + each).ravel() for each in sets[0]]
+    return [Partitioned(column, members, count * size) for column in zip(*parts, strict=True)]
 
 
-def _join(group: list[Member]) -> tuple[Any, ...]:
-    kind, columns = group[0].use.kind, list(zip(*[member.tensors for member in group], strict=True))
-    dim, split = kind.owners.dims[0], 1 + len(kind.rows)
-    shared = [_for_each_row(column, columns[0][0].shape[dim]) for column in columns[split:]]
-    return *[torch.cat(column, dim) for column in columns[:split]], *shared
+def _apply_rule(uses: Uses, owners: Owners, size: int) -> list[Factor]:
+    group, count, grad = uses.group, len(uses.grads), _join(uses.grads, owners, size)
+
+    def read(name: str) -> Any:
+        if name in group.rows:
+            return _join(uses.saved[name], owners, size)
+        if name in group.shared:  # Such as batch norm's statistics, which are repeated for each use's rows.
+            return torch.stack(uses.saved[name]).repeat_interleave(grad.shape[0] // count, 0)
+        return saved_value(uses.node, name)
+
+    outputs = Outputs((grad,), {0: _in_order(count * size, grad.ndim)}, read)
+    return [group.rule(Use(uses.node, index, count * size, outputs, shape=shape)) for index, shape, _ in group.inputs]
 
 
-def _for_each_row(column: Sequence[Tensor | None], rows: int) -> Tensor | None:
-    """What served all rows of each use, such as batch norm's statistics, repeated for those rows."""
-    if column[0] is None or not column[0].numel():
-        return column[0]
-    return torch.stack(column).repeat_interleave(rows, 0)  # type: ignore[arg-type]
+def _join(column: list[Tensor], owners: Owners, size: int) -> Tensor:
+    """The tensors of several uses as one, whose first dimension has equally many rows for each example, in order."""
+    joined = torch.cat(column)
+    if owners.in_order == size:
+        return joined
+    dims, shape = owners.dims[-1] + 1, column[0].shape
+    order = sort_rows(row_owners(owners, tuple(range(dims))), tuple(shape[:dims]), size)  # type: ignore[arg-type]
+    return order.arrange(joined, dims, len(column)).reshape(-1, *[1] * (dims - 1), *shape[dims:])
 
 
 @memoized
-def _tiled(owners: Owners, count: int, size: int) -> Owners:
-    return Owners(np.concatenate([owners.ids + k * size for k in range(count)], owners.dims[0]))
+def _in_order(size: int, ndim: int) -> Owners:
+    return Owners(np.arange(size).reshape(size, *[1] * (ndim - 1)))
+
+
+def _factor_of(group: Group, factors: Sequence[Factor], name: str) -> Factor:
+    """One parameter's part of the joined factors."""
+    position, member = divmod(group.names.index(name), len(group.sites))
+    factor = joined = factors[position]
+    if len(group.sites) > 1:
+        size = joined.size // len(group.sites)
+
+        def compute(examples: slice) -> Tensor:
+            start, stop, _ = examples.indices(size)
+            return joined.dense(slice(member * size + start, member * size + stop))
+
+        factor = Computed(compute, size, joined.numel, joined.tensors())
+    _, shape, transposed = group.inputs[position]
+    return permute(factor, shape, range(len(shape))[::-1]) if transposed else factor

@@ -63,7 +63,7 @@ class FactorMaker:
                     excuse = str(reason)
                     continue
                 if may_fuse and is_ours and outcome.substitute is None:
-                    factor, outcome.substitute = fuse(use, factor)
+                    outcome.substitute = fuse(use, factor)
                 outcome.results[route.input] = factor
             left = () if len(outcome.results) == len(left) else _unserved(site, outcome)
         if left:
@@ -111,7 +111,7 @@ class FactorMaker:
 
     def through(self, node: Any, site: Site, factors: Mapping[int, Factor]) -> Outcome:
         """The factors of a batch-free node's inputs, from those of its outputs."""
-        outcome, metadata = Outcome(), node._input_metadata
+        outcome, metadata = Outcome(), torch_internals.output_metadata(node)
         # A multiple of one vector stays so through any node, which a generic view of it would hide.
         if (chain := CHAINS.get(site.name)) and not all(isinstance(factor, RankOne) for factor in factors.values()):
             for route in site.routes:

@@ -79,6 +79,10 @@ class Cause(enum.Enum):
         "a compiled graph had reduced its gradients before another use, a hook or a check needed them. That is "
         "allowed for from the next step on, so nothing needs doing"
     )
+    WRONG_KERNEL = (
+        "the kernel that formed its shares did not agree with the library's gradient, which training was given. That "
+        "kernel is no longer used for this shape. Please report this, with your GPU and versions"
+    )
     FAILED = "measuring failed in {}. Please report this, with the traceback that strict=True gives"
 
     # How examples influence each other.

@@ -8,7 +8,7 @@ import functools
 import operator
 import pkgutil
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
 _PATHS: list[str] = []
-_NODE_ATTRIBUTES = ("_input_metadata", "_sequence_nr", "_saved_self", "_raw_saved_self")
+_NODE_ATTRIBUTES = ("_input_metadata", "_sequence_nr", "_saved_self", "_raw_saved_self", "_register_hook_dict")
 _CALL_SLOT = "_compiled_call_impl"
 _AS_IS = contextlib.nullcontext()
 
@@ -65,6 +65,8 @@ _engine = _private("torch:autograd.Variable._execution_engine")
 
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
+#: The shape, dtype and device of each of a node's outputs.
+output_metadata = operator.attrgetter("_input_metadata")
 
 #: The tensor of which another is a view, if it is one.
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
@@ -102,7 +104,9 @@ def check_questions() -> None:
 
     hooks_before = RemovableHandle.next_id
     total.register_hook(ask)
+    collect_gradients([total.grad_fn], collected := dict[int, Any]())
     total.backward(inputs=[used], retain_graph=True)
+    answers["the hooks of a node's output"] = isinstance(collected.get(0), Tensor)
     answers["the end of a pass"] = order == ["first", "last"]
     answers["new hooks"] = RemovableHandle.next_id > hooks_before
     for question, is_right in answers.items():
@@ -144,6 +148,23 @@ def after_reduction(callback: Callable[[], None]) -> None:
 
 def output_shape(node: Any, output: int) -> tuple[int, ...]:
     return tuple(node._input_metadata[output].shape)
+
+
+def output_layouts(nodes: Iterable[Any]) -> Iterator[tuple[list[int], torch.dtype, torch.device]]:
+    """The shape, dtype and device of each node's first output. This loop runs in C."""
+    firsts = map(operator.itemgetter(0), map(output_metadata, nodes))
+    return map(operator.attrgetter("shape", "dtype", "device"), firsts)
+
+
+def collect_gradients(nodes: Iterable[Any], into: dict[int, Any]) -> None:
+    """When the `k`th node is about to run, have the gradient of its first output stored as `into[k]`.
+
+    These hooks cost a third of `register_prehook`'s, and run no Python. They last as long as their nodes.
+    """
+    carrier = torch.empty(0, device="cpu")
+    for k, node in enumerate(nodes):
+        carrier._backward_hooks = {0: functools.partial(operator.setitem, into, k)}
+        node._register_hook_dict(carrier)
 
 
 def input_shape(node: Any, index: int) -> tuple[int, ...]:
@@ -204,6 +225,7 @@ def saved_argument_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in names if name not in saved_tensor_names(kind))
 
 
+@functools.cache
 def saved_reader(*names: str) -> Callable[[Any], Any]:
     return operator.attrgetter(*[f"_saved_{name}" for name in names])
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from lightning_pergrad.backward.accumulator import ParameterDetails
 from lightning_pergrad.backward.checks import Findings
 from lightning_pergrad.backward.losses import ExampleLosses
-from lightning_pergrad.backward.named_rows import index_of
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.engine.grad_hooks import GradHooks
+from lightning_pergrad.factors.devices import index_of
 
 
 @dataclass(frozen=True)

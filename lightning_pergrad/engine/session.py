@@ -317,7 +317,7 @@ class Session:
             known.decline([*known.measured, *trained], known.failure)
         if not self._met_batch:
             known.decline(list(known.measured), Reason(Cause.NO_BATCH))
-        measured = tuple(known.measured if names is None else [name for name in known.measured if name in names])
+        measured = known.names(names)
         with torch_internals.without_function_modes():
             return BatchResult(
                 size=self.size,

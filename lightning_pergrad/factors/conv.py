@@ -3,14 +3,16 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_pergrad.factors.devices import HALF, with_triton
-from lightning_pergrad.factors.factor import Fusable, add_up, join, row_sq_norms, spans, widen
+from lightning_pergrad.base.torch_internals import hint
+from lightning_pergrad.factors import costs
+from lightning_pergrad.factors.devices import HALF, rates, with_triton
+from lightning_pergrad.factors.factor import Fusable, add_up, join, spans, widen
 from lightning_pergrad.factors.outer import Outer, product
 
 
@@ -31,6 +33,12 @@ class Conv(Fusable):
         self.inputs, self.grads, self.geometry = inputs, grads, geometry
         self.size, self.frames = size, inputs.shape[0] // size
         self.numel, self.device = math.prod(geometry.weight), inputs.device
+        #: The number of elements in one example's patches.
+        self._unfolded = self.frames * math.prod(grads.shape[2:]) * geometry.groups * math.prod(geometry.weight[1:])
+        # The library's kernels for many groups are slow to start, and slow on a GPU and in half precision unless they
+        # are depthwise.
+        is_small = rates(self.device).is_small(0, hint(size * self._unfolded), inputs.itemsize)
+        self._by_patches = geometry.weight[1] > 1 and (is_small or not inputs.is_cpu or inputs.dtype in HALF)
 
     def tensors(self) -> tuple[Tensor, ...]:
         return self.inputs, self.grads
@@ -39,30 +47,24 @@ class Conv(Fusable):
         """The inputs and gradients of some examples, as `[n, F, C, *space]`."""
         return [side.unflatten(0, (self.size, self.frames))[examples] for side in self.tensors()]
 
-    @property
-    def _by_patches(self) -> bool:
-        """The library's kernels for many groups are slow on a GPU and in half precision, unless they are depthwise."""
-        return self.geometry.weight[1] > 1 and (not self.inputs.is_cpu or self.inputs.dtype in HALF)
-
     def _patches(self, examples: slice) -> Outer:
         """The convolution as a product with its unfolded input, whose columns are in the order of the weight's."""
-        (inputs, grads), conv, rank = self._of(examples), self.geometry, len(self.geometry.stride)
+        conv, rank = self.geometry, len(self.geometry.stride)
+        inputs, grads = self.tensors() if examples.stop is None else (x.flatten(0, 1) for x in self._of(examples))
         if any(conv.padding):
-            inputs = F.pad(inputs.flatten(0, 1), _margins(conv.padding)).unflatten(0, inputs.shape[:2])
+            inputs = F.pad(inputs, _margins(conv.padding))
         for axis, (size, stride, gap) in enumerate(zip(conv.weight[2:], conv.stride, conv.dilation, strict=True)):
-            inputs = inputs.unfold(3 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
-        count, groups = inputs.shape[0], conv.groups
+            inputs = inputs.unfold(2 + axis, (size - 1) * gap + 1, stride)
+            if gap > 1:
+                inputs = inputs[..., ::gap]
+        front, space = (inputs.shape[0] // self.frames, self.frames, conv.groups, -1), range(4, 4 + rank)
         # From [n, F, G, C, *space, *kernel] to [n, G, F, *space, C, *kernel].
-        patches = inputs.unflatten(2, (groups, -1)).movedim(3, 3 + rank).transpose(1, 2)
-        grads = grads.unflatten(2, (groups, -1)).movedim(3, -1).transpose(1, 2).flatten(2, -2)
-        return Outer(grads, patches.reshape(count, groups, grads.shape[2], -1))
-
-    def _patch_chunks(self) -> list[slice]:
-        patches = self.grads[: self.frames, :1].numel() * self.geometry.groups * math.prod(self.geometry.weight[1:])
-        return spans(self.size, max(patches, self.numel), self.device)
+        patches = inputs.view(*front, *inputs.shape[2:]).permute(0, 2, 1, *space, 3, *range(4 + rank, 4 + 2 * rank))
+        grads = grads.view(*front, *grads.shape[2:]).permute(0, 2, 1, *space, 3).flatten(2, -2)
+        return Outer(grads, patches.reshape(*grads.shape[:3], -1))
 
     def chunks(self) -> list[slice]:
-        return self._patch_chunks() if self._by_patches else super().chunks()
+        return spans(self.size, max(hint(self._unfolded) if self._by_patches else 0, hint(self.numel)), self.device)
 
     def dense(self, examples: slice) -> Tensor:
         if self._by_patches:
@@ -85,37 +87,44 @@ class Conv(Fusable):
         wanted = [False, True, False]
         return widen(torch.ops.aten.convolution_backward(grads, inputs, weight, None, *arguments, wanted)[1])
 
+    def sizes(self) -> costs.Product:
+        conv = self.geometry
+        pixels, positions = (hint(self.frames * math.prod(side.shape[2:])) for side in self.tensors())
+        outputs, channels, *kernel = map(hint, conv.weight)
+        height, offsets = outputs // conv.groups, math.prod(kernel)
+        if self._by_patches:  # They are written and read once more than a product's side.
+            depth = height + 3 * channels * offsets
+        else:  # Adding a shifted Gram matrix is bound by memory, and costs about 32 multiply-adds an element.
+            depth = height + channels * pixels**2 // positions**2 + 32 * offsets
+        shape = hint(self.size) * conv.groups, positions, height, channels * offsets
+        return costs.Product(rates(self.device), self.inputs.itemsize, *shape, depth, offsets)
+
+    def kernel_arguments(self) -> tuple[Any, ...] | None:
+        """The kernels take plain, square convolutions in two dimensions."""
+        conv = self.geometry
+        if not self.inputs.is_cuda or self.inputs.dtype not in HALF or conv.dilation != (1, 1) or self.frames > 1:
+            return None
+        is_square = all(a == b for a, b in (conv.weight[2:], conv.stride, conv.padding))
+        return (self.grads, self.inputs, conv) if is_square and conv.groups == 1 and conv.weight[1] >= 16 else None
+
     def sq_norms(self) -> Tensor:
         if self.known is not None or not self._by_patches:
             return super().sq_norms()
-        if self.inputs.dtype in HALF and self.frames == 1:
-            norms = with_triton("conv_sq_norms", self.inputs, self.grads, self.geometry)
+        arguments = self.kernel_arguments()
+        if arguments and costs.choose(self.sizes(), True, False).method is costs.Method.FORMED:
+            norms: Tensor | None = with_triton("conv_sq_norms", *arguments)
             if norms is not None:
                 return norms
         return join([self._patches(examples).sq_norms() for examples in self.chunks()])
 
     def careful_sq_norms(self) -> Tensor | None:
-        return self.formed(summed=False)[0] if self._by_patches and self.known is None else super().careful_sq_norms()
+        return self.formed()[0] if self._by_patches else super().careful_sq_norms()
 
-    def formed(self, summed: bool) -> tuple[Tensor, ...]:
-        norms: list[Tensor] = []
-        totals: list[Tensor] = []
-        for examples in self.chunks():
-            block = self.dense(examples)
-            norms.append(row_sq_norms(block))
-            if summed:
-                part = block[0] if len(block) == 1 else block.sum(0)
-                totals = [totals[0].add_(part) if totals else part]
-        return join(norms), *totals
+    def fuse(self) -> Tensor | None:
+        # The library rounds each example's gradient of a depthwise weight to half precision.
+        return super().fuse() if self._by_patches or self.inputs.dtype not in HALF else None
 
-    def costs(self) -> tuple[int, int]:
-        pixels, positions = (self.frames * math.prod(side.shape[2:]) for side in self.tensors())
-        c_in, c_out = self.inputs.shape[1], self.grads.shape[1]
-        # Adding a shifted Gram matrix is bound by memory, and costs about as much as 32 multiply-adds an element.
-        shifts = 32 * self.geometry.groups * math.prod(self.geometry.weight[2:])
-        return pixels**2 * c_in + positions**2 * (c_out + shifts), positions * self.numel
-
-    def implicit_sq_norms(self) -> Tensor:
+    def by_gram(self, bands: int) -> Tensor:
         """The patches' Gram matrix is the sum of the pixels' Gram matrix shifted by each offset in the kernel."""
         conv, margins, pieces = self.geometry, _margins(self.geometry.padding), []
         padded = math.prod([n + 2 * margin for n, margin in zip(self.inputs.shape[2:], conv.padding, strict=True)])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,23 +44,33 @@ class Summed(Factor):
         self.numel = math.prod([size for dim, size in enumerate(shape) if dim and dim not in dims])
 
     def dense(self, examples: slice) -> Tensor:
-        terms = [cut(term, examples) for term in self.terms]
-        if len(terms) > 1 and self.dims:
-            sums = with_triton("summed_products", terms[0], self.dims, *terms[1:])
-            if sums is not None:
-                return sums
-        parts = spans(terms[0].shape[0], math.prod(terms[0].shape[1:]) if len(terms) > 1 else 0, self.device)
-        return join([self._sum(*[cut(term, part) for term in terms]) for part in parts])
+        grads, *others = self.terms if examples.stop is None else [term[examples] for term in self.terms]
+        if not others:
+            return self._sum(grads)
+        if self.dims and (sums := with_triton("summed_products", grads, self.dims, *others)) is not None:
+            return sums  # type: ignore[no-any-return]
+        parts = spans(grads.shape[0], math.prod(grads.shape[1:]), self.device)
+        if len(parts) == 1:
+            return self._sum(grads, *others)
+        return join([self._sum(grads[part], *[term[part] for term in others]) for part in parts])
+
+    def sq_norms(self) -> Tensor:
+        return row_sq_norms(self.dense(slice(None)))
 
     def sq_terms(self, alone: bool) -> Tensor:
         return squared_norm(self.terms[0]) if len(self.terms) == 1 else super().sq_terms(alone)
 
-    def _sum(self, grads: Tensor, *others: Tensor) -> Tensor:
-        if len(others) == 3:
-            grads = torch.sub(others[0], widen(others[2])).mul_(others[1]).mul_(grads)
-        elif others:
-            grads = (others[0] * others[1]).mul_(grads) if len(others) == 2 else grads * others[0]
-        sums = grads.sum(self.dims, dtype=wide_dtype(grads)) if self.dims else widen(grads)
+    def _sum(self, grads: Tensor, inputs: Any = None, rstd: Any = None, mean: Any = None) -> Tensor:
+        # A scale that is the same for all terms of a sum, as batch norm's is, costs less after it.
+        is_late = mean is not None and all(rstd.shape[dim] == 1 for dim in self.dims)
+        if mean is not None:
+            centred = torch.sub(inputs, widen(mean))
+            grads = (centred if is_late else centred.mul_(rstd)).mul_(grads)
+        elif inputs is not None:
+            grads = grads * inputs if rstd is None else (inputs * rstd).mul_(grads)
+        sums = grads.sum(self.dims, keepdim=is_late, dtype=wide_dtype(grads)) if self.dims else widen(grads)
+        if is_late:
+            sums = sums.mul_(rstd)
         return sums if sums.ndim == 2 else sums.reshape(sums.shape[0], self.numel)
 
     def tensors(self) -> tuple[Tensor, ...]:

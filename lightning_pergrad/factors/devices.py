@@ -1,51 +1,32 @@
-"""What differs between devices. Methods are chosen by these numbers and by shapes, never by a clock."""
+"""What differs between devices: their rates, their products, Triton, and moving values without a wait."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from lightning_pergrad.base import torch_internals
+from lightning_pergrad.factors import costs
 
-
-@dataclass(frozen=True)
-class Costs:
-    #: Elements that a kernel may hold in temporaries.
-    chunk: int
-    #: Writing an element of a gradient and reading it back takes about as long as this many multiply-adds.
-    trip: int
-    #: A use of up to this many bytes is quicker to copy into a group than to reduce by itself.
-    groupable: int
-    #: The most bytes that wait in groups.
-    waiting: int
-    #: Whether forming the examples' gradients may take the place of the library's weight gradient.
-    fuses: bool
-
-
-CPU = Costs(chunk=1 << 20, trip=128, groupable=1 << 17, waiting=4 << 20, fuses=True)
-ACCELERATOR = Costs(chunk=1 << 25, trip=1024, groupable=16 << 20, waiting=128 << 20, fuses=False)
-#: A compiler plans the memory, and would unroll a loop over chunks. No temporary is much larger than its factor.
-_UNCHUNKED = {each: dataclasses.replace(each, chunk=1 << 60) for each in (CPU, ACCELERATOR)}
 HALF = (torch.bfloat16, torch.float16)
 _HOST = torch.device("cpu")
-_broken_kernels: set[str] = set()
+#: The names of the kernels that have run, and of those that cannot run here. The latter set also has the shapes at
+#: which a kernel has failed, or a sum of ours has differed from the library's.
+_working_kernels: set[str] = set()
+_broken_kernels: set[Hashable] = set()
 _for_compiler = ContextVar("for_compiler", default=False)
 is_for_compiler = _for_compiler.get
 
 
-def costs(device: torch.device) -> Costs:
-    found = CPU if device == _HOST else ACCELERATOR
-    return _UNCHUNKED[found] if is_for_compiler() else found
+def rates(device: torch.device) -> costs.Rates:
+    return costs.CPU if device == _HOST else costs.H100
 
 
 @contextlib.contextmanager
@@ -63,6 +44,33 @@ def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
     return torch.from_numpy(np.array(array)).to(device, non_blocking=True)
 
 
+@functools.lru_cache(maxsize=64)
+def index_of(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    """An index on the device. Most steps ask for the same few."""
+    with torch.inference_mode(False):
+        return on_device(np.array(numbers, np.int64), device)
+
+
+class HostCopy:
+    """A tensor on its way to the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy, self._event = tensor.to("cpu", non_blocking=True), None
+        if not tensor.is_cpu:
+            self._event = torch.Event(tensor.device)
+            self._event.record(torch.accelerator.current_stream(tensor.device))
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def values(self) -> Any:
+        """This waits for the device until the copy has arrived."""
+        if self._event is not None and not self.has_arrived:
+            self._event.synchronize()
+        return self._copy.tolist()
+
+
 @functools.cache
 def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device multiplies half-precision matrices into a single-precision one. Older GPUs do not."""
@@ -75,17 +83,38 @@ def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-def with_triton(kernel: str, first: Tensor, *arguments: Any) -> Tensor | None:
-    """The result of one of `triton_kernels`, or `None` where Triton is missing or cannot build it."""
-    if not first.is_cuda or kernel in _broken_kernels or type(first) is not Tensor:
+def _shapes(*tensors: Any) -> Hashable:
+    return frozenset((each.shape, each.dtype, each.device) for each in tensors if isinstance(each, Tensor))
+
+
+def distrust(*tensors: Tensor) -> None:
+    """From now on, tensors of these shapes get no kernel of ours and no fusion."""
+    _broken_kernels.add(_shapes(*tensors))
+
+
+def is_trusted(*tensors: Any) -> bool:
+    return not _broken_kernels or _shapes(*tensors) not in _broken_kernels
+
+
+def has_kernel(name: str, first: Tensor, *arguments: Any) -> bool:
+    """Whether one of `triton_kernels` is worth trying on these arguments."""
+    return first.is_cuda and type(first) is Tensor and name not in _broken_kernels and is_trusted(first, *arguments)
+
+
+def with_triton(name: str, first: Tensor, *arguments: Any) -> Any:
+    """The result of one of `triton_kernels`, or `None` if it has none.
+
+    A kernel that fails before it has ever run lacks Triton or a compiler. A later failure is that of its shapes alone.
+    """
+    if not has_kernel(name, first, *arguments):
         return None
-    if has_torch_function_unary(first):  # A recorded reduction has the launch as one call.
-        return handle_torch_function(with_triton, (first,), kernel, first, *arguments)
     try:
-        function = getattr(importlib.import_module("lightning_pergrad.factors.triton_kernels"), kernel)
-        return function(first, *arguments)  # type: ignore[no-any-return]
+        result = getattr(importlib.import_module("lightning_pergrad.factors.triton_kernels"), name)(first, *arguments)
     except torch.OutOfMemoryError:
         raise
     except Exception:
-        _broken_kernels.add(kernel)
+        _broken_kernels.add(_shapes(first, *arguments) if name in _working_kernels else name)
         return None
+    if result is not None:
+        _working_kernels.add(name)
+    return result

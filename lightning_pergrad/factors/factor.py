@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from lightning_pergrad.base.torch_internals import hint
-from lightning_pergrad.factors.devices import costs, is_for_compiler
+from lightning_pergrad.base.torch_internals import hint, version
+from lightning_pergrad.factors import costs
+from lightning_pergrad.factors.costs import Method
+from lightning_pergrad.factors.devices import has_kernel, is_for_compiler, is_trusted, rates, with_triton
 
 T = TypeVar("T")
 # A float32 norm on a CPU loses digits over millions of terms, so long vectors are summed in runs.
@@ -28,25 +30,25 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in _WIDE else tensor.float()
 
 
-def is_short(length: int, tensor: Tensor) -> bool:
-    """Whether torch's own norm is exact enough over `length` elements of `tensor`. A GPU sums in a tree."""
-    return not tensor.is_cpu or length <= 4 * _RUN
+def is_short(length: int, device: torch.device) -> bool:
+    """Whether torch's own norm is exact enough over `length` elements. A GPU sums in a tree."""
+    return length <= 4 * _RUN or device.type != "cpu"
 
 
 def row_norms(rows: Tensor) -> Tensor:
     """Norms along the last dimension."""
-    if is_for_compiler() or not is_short(rows.shape[-1], rows):
+    if is_for_compiler() or not is_short(rows.shape[-1], rows.device):
         return row_sq_norms(rows).sqrt_()
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=wide_dtype(rows))
-    return norms
+    return torch.linalg.vector_norm(rows, dim=-1, dtype=wide_dtype(rows))  # type: ignore[no-any-return]
 
 
 def row_sq_norms(rows: Tensor) -> Tensor:
     """Squared norms along the last dimension."""
     if is_for_compiler():
         return widen(rows).square().sum(-1)
-    if is_short(width := rows.shape[-1], rows):
-        return row_norms(rows).square_()
+    width = rows.shape[-1]
+    if is_short(width, rows.device):
+        return torch.linalg.vector_norm(rows, dim=-1, dtype=wide_dtype(rows)).square_()  # type: ignore[no-any-return]
     whole = width - width % _RUN
     runs = row_sq_norms(rows[..., :whole].unflatten(-1, (-1, _RUN))).sum(-1)
     return runs if whole == width else runs + row_sq_norms(rows[..., whole:])
@@ -66,8 +68,15 @@ def squared_norm(tensor: Tensor) -> Tensor:
 
 def spans(count: int, cost: int, device: torch.device) -> list[slice]:
     """Split `count` items of `cost` elements each into chunks that fit the temporary budget."""
-    length = max(1, costs(device).chunk // max(1, hint(cost)))
-    if length >= hint(count):
+    if is_for_compiler():  # It plans the memory itself, and would unroll a loop over chunks.
+        return [slice(None)]
+    return slices(count, rates(device).chunk // (cost or 1))
+
+
+def slices(count: int, length: int) -> list[slice]:
+    """Split `count` items into runs of `length`, or of one if that is zero."""
+    length = length or 1
+    if length >= count:
         return [slice(None)]
     return [slice(start, min(start + length, count)) for start in range(0, count, length)]
 
@@ -150,37 +159,52 @@ class Factor(ABC):
 class Fusable(Factor):
     """Has two ways to its norms: through Gram matrices, or by forming the gradients, which gives their sum too."""
 
-    #: The squared norms, once they are known.
+    #: The squared norms, once `fuse` has found them.
     known: Tensor | None = None
 
     @abstractmethod
-    def costs(self) -> tuple[int, int]:
-        """Multiply-adds for one example: to get its norm without forming its gradient, and to form it."""
+    def sizes(self) -> costs.Product:
+        """What the methods' costs depend on."""
 
     @abstractmethod
-    def implicit_sq_norms(self) -> Tensor:
+    def kernel_arguments(self) -> tuple[Any, ...] | None:
+        """What our Triton kernels take for this factor, or `None` if they do not handle it."""
+
+    @abstractmethod
+    def by_gram(self, bands: int) -> Tensor:
         """The squared norms, without forming the gradients."""
 
-    @abstractmethod
-    def formed(self, summed: bool) -> tuple[Tensor, ...]:
-        """The squared norms, from a chunk of gradients at a time, and after them the sum if it is to be `summed`."""
-
-    def forms_gradients(self, fused: bool = False) -> bool:
-        """Whether that is the cheapest way to their norms. If it is `fused`, only the trip through memory is extra."""
-        implicit, forming = map(hint, self.costs())
-        return implicit >= (min(forming, hint(self.numel) * costs(self.device).trip) if fused else forming)
+    def formed(self, summed: torch.dtype | None = None) -> tuple[Tensor, ...]:
+        """The squared norms, from a chunk of gradients at a time, and with a dtype their sum, rounded to it once."""
+        norms, total = [], None
+        for examples in self.chunks():
+            block = self.dense(examples)
+            norms.append(row_sq_norms(block))
+            if summed:
+                part = block[0] if hint(block.shape[0]) == 1 else block.sum(0)
+                total = part if total is None else total.add_(part)
+        return (join(norms),) if total is None else (join(norms), total.to(summed))
 
     def sq_norms(self) -> Tensor:
         if self.known is not None:
             return self.known
-        return self.formed(summed=False)[0] if self.forms_gradients() else self.implicit_sq_norms()
+        choice = costs.choose(self.sizes(), False, False)
+        return self.by_gram(choice.bands) if choice.method is Method.GRAM else self.formed()[0]
 
     def careful_sq_norms(self) -> Tensor | None:
-        return None if self.known is not None or self.forms_gradients() else self.formed(summed=False)[0]
+        by_gram = self.known is None and costs.choose(self.sizes(), False, False).method is Method.GRAM
+        return self.formed()[0] if by_gram or self.kernel_arguments() else None
 
-    def fuse(self) -> Tensor:
-        """Form the gradients once: remember their norms and return their sum."""
-        self.known, total = self.formed(summed=True)
+    def fuse(self) -> Tensor | None:
+        """If it is the quickest method, form the gradients once: remember their norms and return their sum."""
+        arguments, dtype = self.kernel_arguments(), self.tensors()[0].dtype
+        by_kernel = arguments is not None and has_kernel("sq_norms_and_sum", *arguments)
+        if costs.choose(self.sizes(), by_kernel, True).method is not Method.FUSED:
+            return None
+        found = with_triton("sq_norms_and_sum", *arguments) if arguments and by_kernel else self.formed(dtype)
+        if found is None:  # Either the kernel has failed at these shapes, or Triton has turned out to be missing.
+            return self.fuse() if is_trusted(*self.tensors()) else None
+        self.known, total = found
         return total
 
 
@@ -191,8 +215,8 @@ class Held(Generic[T]):
 
     def __init__(self, value: T, tensors: Sequence[Tensor]) -> None:
         self.value, self.tensors = value, tensors
-        self.versions = [tensor._version for tensor in tensors]
+        self.versions = list(map(version, tensors))
 
     @property
     def is_intact(self) -> bool:
-        return self.versions == [tensor._version for tensor in self.tensors]
+        return self.versions == list(map(version, self.tensors))

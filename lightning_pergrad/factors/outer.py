@@ -1,17 +1,28 @@
 """The factor of a matrix product: a sum of outer products for each example."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from lightning_pergrad.base.torch_internals import hint
-from lightning_pergrad.factors.devices import HALF, costs, has_wide_products, is_for_compiler, with_triton
-from lightning_pergrad.factors.factor import Fusable, add_up, cut, join, row_norms, row_sq_norms, spans, widen
+from lightning_pergrad.factors import costs
+from lightning_pergrad.factors.devices import HALF, has_wide_products, is_for_compiler, rates, with_triton
+from lightning_pergrad.factors.factor import Fusable, add_up, cut, join, row_norms, slices, spans, widen
 
 #: Terms that nearly cancel, as in a finite difference, need twice the digits in a Gram matrix. Up to this many
 #: positions they come at no cost worth counting.
 _FEW = 8
-#: On a CPU, only the blocks of this many rows on and below a Gram matrix's diagonal are computed.
-_BLOCK = 64
+#: A product with fewer rows than this spends its time reading the other side.
+_BAND = 256
+
+
+def has_wide_result(tensor: Tensor) -> bool:
+    """Whether products of matrices like this one come out in at least single precision."""
+    if tensor.dtype not in HALF:
+        return True
+    return (tensor.is_cuda or tensor.is_meta) and has_wide_products(tensor.device, tensor.dtype)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -19,8 +30,11 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != b.dtype:
         dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(dtype), b.to(dtype)
-    if a.dtype in HALF and a.is_cuda and has_wide_products(a.device, a.dtype):
-        return torch.ops.aten.bmm.dtype(a, b, torch.float32)  # type: ignore[no-any-return]
+    if a.dtype in HALF and has_wide_result(a):
+        try:
+            return torch.ops.aten.bmm.dtype(a, b, torch.float32)  # type: ignore[no-any-return]
+        except TypeError:  # Torch's flop counter cannot take the third argument.
+            return torch.bmm(a.float(), b.float())
     return torch.bmm(a.float(), b.float()) if a.dtype == torch.float16 else torch.bmm(a, b)
 
 
@@ -70,60 +84,62 @@ class Outer(Fusable):
         left, right = self.sides(examples)
         return widen(product(left.mT, right)).view(-1, self.numel)
 
-    def costs(self) -> tuple[int, int]:
-        grams = self.groups * self.positions**2 * (self.height + self.width)
-        return grams if self.positions > 1 else 0, self.positions * self.numel
+    def sizes(self) -> costs.Product:
+        count, positions, height, width = map(hint, (self.size * self.groups, self.positions, self.height, self.width))
+        return costs.Product(rates(self.device), self.left.itemsize, count, positions, height, width, height + width)
+
+    def kernel_arguments(self) -> tuple[Any, ...] | None:
+        left = self.left
+        return self.sides() if left.is_cuda and left.dtype in HALF and left.dtype == self.right.dtype else None
 
     def sq_norms(self) -> Tensor:
-        if self.positions > 1 and self.left.dtype in HALF and self.left.dtype == self.right.dtype:
-            norms = with_triton("outer_sq_norms", *self.sides())
+        if self.positions == 1:
+            return self._over_groups((row_norms(self.left) * row_norms(self.right)).square_().view(-1))
+        if self.known is None and (arguments := self.kernel_arguments()):
+            norms = with_triton("outer_sq_norms", *arguments)
             if norms is not None:
                 return self._over_groups(norms)
         return super().sq_norms()
 
     def careful_sq_norms(self) -> Tensor | None:
-        if self.positions == 1 or self._is_doubled():
-            return None
-        return self.formed(summed=False)[0] if self.left.is_cuda else super().careful_sq_norms()
+        return None if self.positions == 1 or self._is_doubled() else super().careful_sq_norms()
 
     def sq_terms(self, alone: bool) -> Tensor:
         return (row_norms(self.left) * row_norms(self.right)).square_().sum()
 
-    def formed(self, summed: bool) -> tuple[Tensor, ...]:
-        total = self.left.new_zeros(self.blocks) if summed else None
-        pieces, bands = [], spans(self.height, self.groups * self.width, self.device)
-        for examples in self.chunks():
-            left, right = self.sides(examples)
-            norms = []
-            for band in bands:
-                block = product(left.mT if band.stop is None else left.mT[:, band], right)
-                norms.append(row_sq_norms(block.flatten(1)))
-                if total is not None:
-                    block = block.view(-1, self.groups, *block.shape[1:])
-                    total[:, band] += block[0] if hint(block.shape[0]) == 1 else block.sum(0)
-            pieces.append(add_up(norms))
-        return (self._over_groups(join(pieces)),) + (() if total is None else (total.flatten(),))
+    def formed(self, summed: torch.dtype | None = None) -> tuple[Tensor, ...]:
+        # All examples form one band of rows before the next, so that its sum is finished while it is at hand.
+        bands = spans(self.height, self.size * self.groups * self.width, self.device)
+        if len(bands) > 1 and bands[0].stop < _BAND:
+            bands = slices(self.height, _BAND)
+        if len(bands) == 1:
+            return super().formed(summed)
+        norms, total = [], self.left.new_empty(self.blocks if summed else 0, dtype=summed)
+        for band in bands:
+            found = Fusable.formed(Outer(self.left[..., band], self.right), summed)
+            norms.append(found[0])
+            if summed:
+                total[:, band] = found[1].view(self.groups, -1, self.width)
+        return torch.stack(norms).sum(0), total
 
     def _is_doubled(self) -> bool:
-        few = hint(self.positions) <= _FEW and not self.forms_gradients()
-        return few and self.left.dtype == torch.float32 and self.device.type != "mps"
+        return hint(self.positions) <= _FEW and self.left.dtype == torch.float32 and self.device.type != "mps"
 
-    def implicit_sq_norms(self) -> Tensor:
+    def by_gram(self, bands: int) -> Tensor:
         """`‖LᵀR‖² = ⟨LLᵀ, RRᵀ⟩`."""
-        if self.positions == 1:
-            return self._over_groups((row_norms(self.left) * row_norms(self.right)).square_().view(-1))
-        count, doubled = self.positions, self._is_doubled()
-        rows = _BLOCK if self.left.is_cpu else max(_BLOCK, costs(self.device).chunk // hint(count))
-        pieces = []
-        for examples in spans(self.size, self.groups * count * min(rows, hint(count)), self.device):
-            left, right = (side.double() if doubled else side for side in self.sides(examples))
-            if is_for_compiler() or rows >= count:
+        positions, doubled, pieces = hint(self.positions), self._is_doubled(), []
+        rows = min(math.ceil(positions / bands / 8) * 8, max(8, rates(self.device).chunk // (positions or 1)))
+        for examples in spans(self.size, self.groups * positions * min(rows, positions), self.device):
+            left, right = self.sides(examples)
+            if doubled:
+                left, right = left.double(), right.double()
+            if is_for_compiler() or rows >= positions:
                 terms = widen(product(left, left.mT)).mul_(product(right, right.mT))
                 pieces.append(terms.sum((1, 2)))
                 if is_for_compiler() and not doubled:
                     self.diagonal = self._over_groups(terms.diagonal(0, 1, 2).sum(1))
             else:
-                pieces.append(add_up(_gram_band(left, right, start, rows) for start in range(0, count, rows)))
+                pieces.append(add_up(_gram_band(left, right, start, rows) for start in range(0, positions, rows)))
         # Rounding can take a sum of signed terms just below zero.
         norms = self._over_groups(join(pieces)).clamp_(min=0)
         return norms.float() if doubled else norms

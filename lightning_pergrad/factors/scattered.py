@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.base.torch_internals import hint
+from lightning_pergrad.factors.devices import rates
 from lightning_pergrad.factors.factor import Factor, add_up, cut, join, row_sq_norms, spans, widen
 from lightning_pergrad.factors.outer import Outer, product
 
@@ -32,6 +33,12 @@ class Scattered(Factor):
     def sq_norms(self) -> Tensor:
         if self.height <= hint(self.positions):
             return super().sq_norms()
+        pairs = hint(self.size * self.positions**2)
+        if rates(self.device).is_small(pairs * hint(self.width), 4 * pairs, 4):
+            # Each position's value meets the sum of its row's.
+            values = widen(self.values)
+            same = (self.rows.unsqueeze(1) == self.rows.unsqueeze(2)).to(values.dtype)
+            return torch.bmm(same, values).mul_(values).sum((1, 2)).clamp_(min=0)
         # Repeats of a row add up before squaring. Its rank among the sorted rows is a slot that they share.
         rows = self.rows.contiguous()
         slots = torch.searchsorted(rows.sort(1).values, rows)

@@ -1,7 +1,7 @@
 """Triton kernels that reduce a factor in one launch, without writing any example's gradient to memory.
 
-They only read what training computed. Each program stores its own partial sum, so results are the same on every run.
-A function returns `None` for tensors that its kernel does not take.
+Each program stores its own partial sums, with no atomics, so results are the same on every run. `costs` chooses their
+configurations.
 """
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
@@ -13,40 +13,57 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE, GRAM_TILE, RUN = 128, 64, 64
+from lightning_pergrad.factors import costs
+from lightning_pergrad.factors.costs import GRAM_TILE
+
 #: A program of `summed_products` takes this many positions.
 _SPAN = 256
 _GRID_LIMIT, _OFFSET_LIMIT = 65535, 1 << 31
 
 
-@triton.jit(do_not_specialize=["positions", "columns", "in_rows", "in_columns"])
+@triton.jit(do_not_specialize=["size", "run", "columns", "in_rows", "in_columns"])
 def formed_kernel(
-    left, right, out, positions, height, width,
-    left_b, left_t, left_c, right_b, right_y, right_t, right_c,
-    columns, in_rows, in_columns,
-    SIDE: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    left, right, norms, sums, size, run, positions, height, width,
+    left_b, left_t, left_c, right_b, right_t, right_c, columns, in_rows, in_columns,
+    SIDE: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr,
+    SUMMED: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
-    """Forms one tile of one example's gradient in registers. With a `SIDE`, at one offset of a square kernel."""
-    rows = tl.program_id(0) // tl.cdiv(width, N) * M + tl.arange(0, M)[None, :]
-    cols = tl.program_id(0) % tl.cdiv(width, N) * N + tl.arange(0, N)[None, :]
-    offset, example = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    left += example * left_b + rows * left_c
-    right += example * right_b + cols * right_c
-    gradient = tl.zeros((M, N), tl.float32)
-    for start in range(0, positions, K):
-        at = start + tl.arange(0, K)[:, None]
+    """Forms one tile of the gradients of `run` examples in registers, and stores their squared norms and their sum.
+
+    With a `SIDE`, `right` is a convolution's input, and the tile is at one offset of a square kernel.
+    """
+    # Programs that run together take a block of tiles eight high, and so find each other's operands in the cache.
+    tile, offset = tl.program_id(0), tl.program_id(1)
+    block, within = tile // (8 * tl.cdiv(width, N)), tile % (8 * tl.cdiv(width, N))
+    high = tl.minimum(tl.cdiv(height, M) - 8 * block, 8)
+    rows = (8 * block + within % high) * M + tl.arange(0, M)
+    cols = within // high * N + tl.arange(0, N)
+    left, right = left + rows[None, :] * left_c, right + cols[None, :] * right_c
+    example = tl.program_id(2).to(tl.int64) * run
+    examples, steps = tl.minimum(run, size - example).to(tl.int32), tl.cdiv(positions, K)
+    gradient, total = tl.zeros((M, N), tl.float32), tl.zeros((M, N), tl.float32)
+    # One loop over examples and positions, so that the next example's operands load while this one is squared.
+    for turn in range(examples * steps):
+        own, at = example + turn // steps, turn % steps * K + tl.arange(0, K)[:, None]
         inside = at < positions
-        a = tl.load(left + at * left_t, inside & (rows < height), 0.0)
+        a = tl.load(left + own * left_b + at * left_t, inside & (rows[None, :] < height), 0.0)
         if SIDE:
             y = at // columns * STRIDE + offset // SIDE - PAD
             x = at % columns * STRIDE + offset % SIDE - PAD
             inside = inside & (y >= 0) & (y < in_rows) & (x >= 0) & (x < in_columns)
-            place = y * right_y + x * right_t
-        else:
-            place = at * right_t
-        gradient = tl.dot(tl.trans(a), tl.load(right + place, inside & (cols < width), 0.0), gradient)
-    out += (example * tl.num_programs(1) + offset) * tl.num_programs(0) + tl.program_id(0)
-    tl.store(out, tl.sum(gradient * gradient))
+            at = y * in_columns + x
+        b = tl.load(right + own * right_b + at * right_t, inside & (cols[None, :] < width), 0.0)
+        gradient = tl.dot(tl.trans(a), b, gradient)
+        if turn % steps == steps - 1:
+            place = (own * tl.num_programs(1) + offset) * tl.num_programs(0) + tile
+            tl.store(norms + place, tl.sum(tl.sum(gradient * gradient, 1)))
+            if SUMMED:
+                total += gradient
+            gradient = tl.zeros((M, N), tl.float32)
+    if SUMMED:
+        starts = ((tl.program_id(2).to(tl.int64) * height + rows[:, None]) * tl.num_programs(1) + offset) * width
+        inside = (rows[:, None] < height) & (cols[None, :] < width)
+        tl.store(sums + starts + cols[None, :], total.to(sums.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -102,63 +119,84 @@ def sums_kernel(
     tl.store(out + (example * tl.num_programs(1) + tl.program_id(1)) * width + cols, tl.sum(total, 0), cols < width)
 
 
-def _fits(*tensors: Tensor) -> bool:
-    """Whether the examples fit the grid, and offsets within one of them fit 32 bits."""
-    return all(t.shape[0] <= _GRID_LIMIT and t.untyped_storage().nbytes() < _OFFSET_LIMIT * t.itemsize for t in tensors)
+def _check_limits(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        reach = sum(size * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True))
+        if len(tensor) > _GRID_LIMIT or reach >= _OFFSET_LIMIT:
+            raise OverflowError("The examples must fit the grid, and offsets within one of them 32 bits.")
 
 
-def _tile(size: int) -> int:
-    return TILE if size > 64 else 64 if size > 16 else 16
-
-
-def _launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any) -> None:
+def _launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, warps: int = 4) -> None:
     with torch.cuda.device_of(first):
-        kernel[grid](first, *arguments)
+        kernel[grid](first, *arguments, num_warps=warps, num_stages=3)
 
 
-def outer_sq_norms(left: Tensor, right: Tensor) -> Tensor | None:
+def _sizes(left: Tensor, width: int, offsets: int = 1) -> costs.Product:
+    size, positions, height = left.shape
+    return costs.Product(costs.H100, left.itemsize, size, positions, height, offsets * width, height + width, offsets)
+
+
+def _quick_to_load(side: Tensor, shifted: bool) -> Tensor:
+    """A kernel loads whole runs of channels, or of positions if those runs are aligned. Anything else is copied."""
+    _, along_positions, along_channels = side.stride()
+    is_aligned = along_positions == 1 and along_channels % 16 == 0 and not shifted
+    return side if along_channels == 1 or is_aligned else side.contiguous()
+
+
+def _form(left: Tensor, right: Tensor, conv: Any, summed: bool) -> tuple[Tensor, Tensor]:
+    """Run `formed_kernel` on `[B, T, p]` and `[B, T, d]`, or with a `conv` on its gradients and its inputs."""
+    geometry, side = [0, 0, 0, 0, 1, 0], 1
+    if conv is not None:
+        side = conv.weight[2]
+        geometry = [left.shape[3], *right.shape[2:], side, conv.stride[0], conv.padding[0]]
+        left, right = (each.permute(0, 2, 3, 1).flatten(1, 2) for each in (left, right))
+    left, right = _quick_to_load(left, shifted=False), _quick_to_load(right, shifted=conv is not None)
+    _check_limits(left, right)
+    (size, positions, height), width = left.shape, right.shape[2]
+    rows, columns, step, run = costs.tiling(_sizes(left, width, side**2), summed)
+    grid = math.ceil(height / rows) * math.ceil(width / columns), side**2, math.ceil(size / run)
+    norms = sums = left.new_empty(size, grid[0] * grid[1], dtype=torch.float32)
+    if summed:  # Only a finished sum is rounded to half precision.
+        sums = left.new_empty(grid[2], height, side**2 * width, dtype=left.dtype if run == size else torch.float32)
+    layout = size, run, positions, height, width, *left.stride(), *right.stride(), *geometry
+    warps = 8 if rows * columns >= 64 * 128 else 4
+    _launch(formed_kernel, grid, left, right, norms, sums, *layout, summed, rows, columns, step, warps=warps)
+    return norms.sum(1), sums
+
+
+def sq_norms_and_sum(left: Tensor, right: Tensor, conv: Any = None) -> tuple[Tensor, Tensor]:
+    """The squared norms of the gradients, and their sum. That of a convolution has its channels last."""
+    norms, sums = _form(left, right, conv, summed=True)
+    total = sums[0] if len(sums) == 1 else sums.sum(0).to(left.dtype)
+    return norms, total if conv is None else total.view(len(total), *conv.weight[2:], -1).permute(0, 3, 1, 2)
+
+
+def conv_sq_norms(grads: Tensor, inputs: Tensor, conv: Any) -> Tensor:
+    """The squared norm of each example's gradient, for a plain, square convolution in two dimensions."""
+    return _form(grads, inputs, conv, summed=False)[0]
+
+
+def outer_sq_norms(left: Tensor, right: Tensor) -> Tensor:
     """For `[B, T, p]` and `[B, T, d]`, the squared norm of each `left[i].mT @ right[i]`."""
     (size, positions, height), width = left.shape, right.shape[2]
-    if not _fits(left, right):
-        return None
-    bands, m, n = -(-positions // GRAM_TILE), _tile(height), _tile(width)
-    gram_tiles, tiles = bands * (bands + 1) // 2, -(-height // m) * -(-width // n)
-    # The Gram kernel's smaller tiles do about half as much arithmetic in the same time.
-    if 2 * gram_tiles * GRAM_TILE**2 * (height + width) < tiles * m * n * positions:
-        out = left.new_empty(size, gram_tiles, dtype=torch.float32)
-        strides = *left.stride(), *right.stride()
-        _launch(gram_kernel, (gram_tiles, size), left, right, out, positions, height, width, *strides, GRAM_TILE, RUN)
-        return out.sum(1).clamp_(min=0)
-    out, (right_b, right_t, right_c) = left.new_empty(size, tiles, dtype=torch.float32), right.stride()
-    strides = *left.stride(), right_b, 0, right_t, right_c
-    shape = positions, height, width
-    _launch(formed_kernel, (tiles, 1, size), left, right, out, *shape, *strides, 0, 0, 0, 0, 1, 0, m, n, RUN)
-    return out.sum(1)
-
-
-def conv_sq_norms(inputs: Tensor, grads: Tensor, conv: Any) -> Tensor | None:
-    """The same for a plain, square 2-D convolution with its channels last."""
-    height, width, *kernel = conv.weight
-    square = len(kernel) == 2 and all(a == b for a, b in (kernel, conv.stride, conv.padding))
-    plain = square and conv.groups == 1 and conv.dilation == (1, 1) and width >= 16 and _fits(inputs, grads)
-    if not plain or not all(side.is_contiguous(memory_format=torch.channels_last) for side in (inputs, grads)):
-        return None
-    (size, _, rows, columns), m, n = grads.shape, _tile(height), _tile(width)
-    grid = -(-height // m) * -(-width // n), kernel[0] ** 2, size
-    out = grads.new_empty(size, grid[0] * grid[1], dtype=torch.float32)
-    strides = rows * columns * height, height, 1, inputs[0].numel(), inputs.shape[3] * width, width, 1
-    geometry = columns, *inputs.shape[2:], kernel[0], conv.stride[0], conv.padding[0]
-    _launch(formed_kernel, grid, grads, inputs, out, rows * columns, height, width, *strides, *geometry, m, n, RUN)
-    return out.sum(1)
+    if costs.choose(_sizes(left, width), True, False).method is costs.Method.FORMED:
+        return _form(left, right, None, summed=False)[0]
+    _check_limits(left, right)
+    bands = math.ceil(positions / GRAM_TILE)
+    out = left.new_empty(size, bands * (bands + 1) // 2, dtype=torch.float32)
+    layout = positions, height, width, *left.stride(), *right.stride()
+    _launch(gram_kernel, (out.shape[1], size), left, right, out, *layout, GRAM_TILE, 64)
+    return out.sum(1).clamp_(min=0)
 
 
 def summed_products(grads: Tensor, dims: tuple[int, ...], *others: Tensor) -> Tensor | None:
-    """`Summed`'s gradients, where `dims` are the first or the last after the examples'."""
+    """`Summed`'s gradients, where `dims` are the first or the last after the examples'. `None` for any others."""
     (inputs, *statistics), size = others, grads.shape[0]
     positions = math.prod([grads.shape[dim] for dim in dims])
     width = grads.numel() // (size * positions)
-    if grads.dtype == torch.float64 or inputs.shape != grads.shape or not _fits(grads, inputs):
+    if grads.dtype == torch.float64 or inputs.shape != grads.shape:
         return None
+    _check_limits(grads, inputs)
     if by_channel := dims == tuple(range(grads.ndim - len(dims), grads.ndim)):
         grads, inputs = (side.reshape(size, width, positions).mT for side in (grads, inputs))
     elif dims != tuple(range(1, 1 + len(dims))):

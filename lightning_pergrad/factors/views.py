@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.devices import on_device
+from lightning_pergrad.factors.devices import index_of, is_for_compiler, on_device
 from lightning_pergrad.factors.factor import Factor, add_up
 from lightning_pergrad.factors.outer import Outer
 
@@ -117,10 +117,9 @@ class Partitioned(Factor):
         return tuple(tensor for part in self.parts for tensor in part.tensors())
 
     def _in_order(self, pieces: list[Tensor], places: Sequence[np.ndarray], count: int) -> Tensor:
-        values = torch.cat(pieces)
-        return values.new_zeros(count, *values.shape[1:]).index_copy_(
-            0, on_device(np.concatenate(places), self.device), values
-        )
+        values, order = torch.cat(pieces), np.concatenate(places)
+        index = on_device(order, self.device) if is_for_compiler() else index_of(tuple(order.tolist()), self.device)
+        return values.new_zeros(count, *values.shape[1:]).index_copy_(0, index, values)
 
     def dense(self, examples: slice) -> Tensor:
         start, stop, _ = examples.indices(self.size)

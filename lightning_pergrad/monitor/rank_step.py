@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_pergrad.backward.named_rows import index_of
 from lightning_pergrad.backward.options import Reduction
 from lightning_pergrad.base.containers import map_batch
 from lightning_pergrad.base.reasons import Reason
 from lightning_pergrad.engine.result import BatchResult
+from lightning_pergrad.factors.devices import index_of
 from lightning_pergrad.monitor.batches import Ids
 from lightning_pergrad.stats.inputs import Inputs
 from lightning_pergrad.tracking.candidates import Kept

@@ -1,51 +1,74 @@
-"""Which uses can wait, to be reduced several at a time."""
+"""Which uses are alike, so that a pass can join them into one use with more examples.
 
-import operator
+This is worked out once for a plan. It holds no owners and no length, and so serves batches of any.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from lightning_pergrad.base import torch_internals
-from lightning_pergrad.plan.plan import Plan, Site
+from lightning_pergrad.plan.plan import WEIGHTED, Plan, Route, Site
 from lightning_pergrad.plan.roles import Role, Roles
-from lightning_pergrad.rules.use import NEEDS, RULES, Rule
-from lightning_pergrad.tracing.owners import Owners
+from lightning_pergrad.rules.use import NEEDS, RULES, Rule, Use
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
-    """What uses must have in common to be joined into one with more examples. Their tensors' shapes must agree too."""
+class Group:
+    """Uses of one operation with parameters of one shape. Each is the only use of its parameters."""
 
-    rule: Rule
+    #: In the order in which the backward pass comes to them, each with its parameters in the order of `inputs`.
+    sites: tuple[Site, ...]
+    parameters: tuple[tuple[str, ...], ...]
+    rule: Callable[[Use], Any]
     #: The inputs that are parameters, with their shapes and whether each is its parameter's transpose.
     inputs: tuple[tuple[int, tuple[int, ...], bool], ...]
-    #: Those of the output, which change along one dimension only.
-    owners: Owners
-    #: The saved tensors that have the output's rows, and those that serve all rows.
+    #: The number of elements of the weight, if the operation is a product with one.
+    weight: int
+    #: The names of the saved tensors that have the output's rows, and of those that serve all rows.
     rows: tuple[str, ...]
     shared: tuple[str, ...]
-    #: Reads a node's `rows` and then its `shared` tensors.
-    read: Callable[[Any], Any]
+    #: Gives a node's saved values that are no tensors.
     read_settings: Callable[[Any], Hashable]
-    #: For each layout of those tensors: their recorded reduction, `None` if there is none, or `True` if it is new.
-    programs: dict[Hashable, Any] = field(default_factory=dict)
 
+    @functools.cached_property
+    def places(self) -> tuple[int, ...]:
+        return tuple(site.place for site in self.sites)
 
-class DirectUse(NamedTuple):
-    """The only use of each of its parameters."""
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        """The parameters in the order of the joined results: the first input of every use, then the second."""
+        return tuple(itertools.chain.from_iterable(zip(*self.parameters, strict=True)))
 
-    site: Site
-    kind: Kind
-    #: In the order of the kind's inputs.
-    names: dict[str, None]
+    def part(self, members: Sequence[int]) -> "Group":
+        """The group of some of these uses."""
+        if len(members) == len(self.sites):
+            return self
+        sites, parameters = tuple([self.sites[k] for k in members]), tuple([self.parameters[k] for k in members])
+        return dataclasses.replace(self, sites=sites, parameters=parameters)
+
+    def can_join(self, row_dims: int, ndim: int) -> bool:
+        """Whether the examples share the parameters, if the output's first `row_dims` dimensions count rows."""
+        if not NEEDS[self.rule].broadcasts:
+            return row_dims == 1
+        return all(math.prod(shape[: max(0, len(shape) - ndim + row_dims)]) == 1 for _, shape, _ in self.inputs)
 
 
 @dataclass(frozen=True)
 class Grouping:
-    direct: tuple[DirectUse, ...]
+    groups: tuple[Group, ...]
     #: The plan's other uses.
     others: tuple[Site, ...]
     rules: dict[str, Rule]
+    #: The parameters, in the order in which the backward pass finishes with them.
+    order: tuple[str, ...] = ()
+    #: The places of the products whose weight has other products too. Their norms come from the sum of them all.
+    sharing: frozenset[int] = frozenset()
 
     @property
     def is_current(self) -> bool:
@@ -54,51 +77,67 @@ class Grouping:
 
 
 def group_uses(plan: Plan, roles: Roles, nodes: Sequence[Any]) -> Grouping:
-    direct, others, rules = [], [], {}
-    kinds: dict[Hashable, Kind | None] = {}
-    for site in plan.uses:
-        rule, owners, kind = RULES.get(site.name), roles.owners[site.place], None
-        names = tuple([plan.leaves.get(route.place) for route in site.routes])
-        alone = all(plan.sites[route.place].expected == 1 for route in site.routes)
-        if (
-            rule is not None
-            and rule in NEEDS
-            and site.role is Role.OWNED
-            and list(owners) == [0]
-            and alone
-            and set(map(type, names)) == {str}
-        ):
-            node = nodes[site.place]
-            inputs = tuple([(r.input, torch_internals.input_shape(node, r.input), r.transposed) for r in site.routes])
-            if (key := (site.name, inputs, owners[0])) not in kinds:
-                kinds[key] = _kind(rule, inputs, owners[0], node)
-            kind = kinds[key]
-        if kind is None:
-            others.append(site)
+    """Uses that look alike on this step form a group. A pass splits it if they turn out to differ."""
+
+    def in_running_order(sites: Sequence[Site]) -> list[Site]:
+        return sorted(sites, key=lambda site: torch_internals.node_number(nodes[site.place]), reverse=True)
+
+    alike: dict[Hashable, list[Site]] = defaultdict(list)
+    others = []
+    for site in in_running_order(plan.uses):
+        node, owners = nodes[site.place], roles.owners[site.place]
+        if list(owners) == [0] and _is_direct(site, plan):
+            rule, shape = RULES[site.name], torch_internals.output_shape(node, 0)
+            settings = _settings_reader(node.__class__, rule)(node)
+            alike[site.name, _inputs(site, node), settings, shape, owners[0]].append(site)
         else:
-            direct.append(DirectUse(site, kind, dict.fromkeys(names)))  # type: ignore[arg-type]
-            rules[site.name] = kind.rule
-    return Grouping(tuple(direct), tuple(others), rules)
+            others.append(site)
+    groups = tuple(_make_group(sites, plan, nodes[sites[0].place]) for sites in alike.values())
+
+    routes = [route for site in in_running_order((*plan.uses, *plan.graphs)) for route in site.routes]
+    names = [leaf for route in routes for leaf in sorted(route.leaves, key=str) if isinstance(leaf, str)]
+    by_last_use = tuple(dict.fromkeys(reversed(names)))[::-1]
+    rules = {group.sites[0].name: group.rule for group in groups}
+    return Grouping(groups, tuple(others), rules, by_last_use, _sharing_weights(others))
 
 
-def _kind(rule: Rule, inputs: tuple[tuple[int, tuple[int, ...], bool], ...], owners: Owners, node: Any) -> Kind | None:
-    needs, ndim = NEEDS[rule], owners.ids.ndim
-    if len(owners.dims) != 1 or not owners.complete or any(index not in needs.rows for index, *_ in inputs):
-        return None
-    (dim,) = owners.dims
-    if dim > 0 and not needs.broadcasts:
-        return None
-    # A parameter that has an entry for each row is not shared by the examples.
-    if needs.broadcasts and any(len(shape) >= ndim - dim and shape[dim - ndim] > 1 for _, shape, _ in inputs):
-        return None
-    rows = tuple(dict.fromkeys(name for index, *_ in inputs for name in needs.rows[index]))
-    shared = needs.shared if rows else ()
-    settings = [name for name in needs.settings if hasattr(type(node), f"_saved_{name}")]
-    return Kind(rule, inputs, owners, rows, shared, _reader([*rows, *shared]), _reader(settings))
+def _is_direct(site: Site, plan: Plan) -> bool:
+    """Whether the rule can wait, and its factors go straight to parameters that have no other use."""
+    needs = NEEDS.get(RULES.get(site.name))
+    if needs is None or site.role is not Role.OWNED:
+        return False
+    return all(route.input in needs.rows and _ends_alone(route, plan) for route in site.routes)
 
 
-def _reader(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
-    if len(names) < 2:
-        name = f"_saved_{names[0]}" if names else None
-        return (lambda node: (getattr(node, name),)) if name else lambda _: ()
-    return operator.attrgetter(*[f"_saved_{name}" for name in names])
+def _ends_alone(route: Route, plan: Plan) -> bool:
+    return plan.sites[route.place].expected == 1 and isinstance(plan.leaves.get(route.place), str)
+
+
+def _inputs(site: Site, node: Any) -> tuple[tuple[int, tuple[int, ...], bool], ...]:
+    return tuple([(r.input, torch_internals.input_shape(node, r.input), r.transposed) for r in site.routes])
+
+
+def _make_group(sites: list[Site], plan: Plan, node: Any) -> Group:
+    rule, inputs = RULES[sites[0].name], _inputs(sites[0], node)
+    parameters = tuple(tuple([str(plan.leaves[route.place]) for route in site.routes]) for site in sites)
+    weight = sum(math.prod(shape) for index, shape, _ in inputs if _is_weight(sites[0], index))
+    rows = tuple(dict.fromkeys(name for index, _, _ in inputs for name in NEEDS[rule].rows[index]))
+    shared = NEEDS[rule].shared if rows else ()
+    read_settings = _settings_reader(node.__class__, rule)
+    return Group(tuple(sites), parameters, rule, inputs, weight, rows, shared, read_settings)
+
+
+def _is_weight(site: Site, index: int) -> bool:
+    return site.name in WEIGHTED and WEIGHTED[site.name][0] == index
+
+
+def _sharing_weights(sites: Sequence[Site]) -> frozenset[int]:
+    weights = {site.place: (r.place, r.output) for site in sites for r in site.routes if _is_weight(site, r.input)}
+    uses = Counter(weights.values())
+    return frozenset(place for place, weight in weights.items() if uses[weight] > 1)
+
+
+@functools.cache
+def _settings_reader(kind: type, rule: Rule) -> Callable[[Any], Hashable]:
+    names = [name for name in NEEDS[rule].settings if name in torch_internals.saved_argument_names(kind)]
+    return torch_internals.saved_reader(*names) if names else type

@@ -1,12 +1,14 @@
 """Sorting the rows of a tensor by the example that owns them."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from lightning_pergrad.factors.devices import on_device
+from lightning_pergrad.factors.devices import is_for_compiler, on_device
 from lightning_pergrad.tracing.owners import NOBODY, Ids, Owners, in_turn, memoized
 
 #: Padding is left alone while it adds fewer elements than this.
@@ -21,12 +23,12 @@ class Striped:
     size: int
     inner: int
 
-    def arrange(self, tensor: Tensor, dims: int) -> Tensor:
-        """`[B, T, ...]` from a tensor whose first `dims` dimensions are the rows."""
+    def arrange(self, tensor: Tensor, dims: int, copies: int = 1) -> Tensor:
+        """`[B, T, ...]` from a tensor whose first `dims` dimensions are the rows, or from several `copies` in turn."""
         features = tensor.shape[dims:]
         if self.outer > 1:
-            tensor = tensor.reshape(self.outer, self.size, self.inner, *features).transpose(0, 1)
-        return tensor.reshape(self.size, self.outer * self.inner, *features)
+            tensor = tensor.reshape(copies, self.outer, self.size, self.inner, *features).transpose(1, 2)
+        return tensor.reshape(copies * self.size, self.outer * self.inner, *features)
 
 
 class Ragged:
@@ -40,14 +42,23 @@ class Ragged:
         self.rows = np.zeros(self.padding.shape, np.int64)
         self.rows[~self.padding] = rows
 
-    def arrange(self, tensor: Tensor, dims: int) -> Tensor:
-        """`[B, T, ...]` from a tensor whose first `dims` dimensions are the rows."""
-        features = tensor.shape[dims:]
+    def arrange(self, tensor: Tensor, dims: int, copies: int = 1) -> Tensor:
+        """As `Striped.arrange`."""
+        features, (size, longest) = tensor.shape[dims:], self.padding.shape
         if not tensor.numel():
-            return tensor.new_zeros(*self.rows.shape, *features)
-        rows, padding = (on_device(array, tensor.device) for array in (self.rows, self.padding))
-        picked = tensor.reshape(-1, *features)[rows]
-        return picked.masked_fill_(padding.view(*padding.shape, *[1] * len(features)), 0)
+            return tensor.new_zeros(copies * size, longest, *features)
+        rows, padding = (_send if is_for_compiler() else _send_once)(self, tensor.device)
+        picked = tensor.reshape(copies, -1, math.prod(features)).index_select(1, rows)
+        return picked.masked_fill_(padding, 0).view(copies * size, longest, *features)
+
+
+def _send(order: Ragged, device: torch.device) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False):
+        return on_device(order.rows.ravel(), device), on_device(order.padding.reshape(-1, 1), device)
+
+
+#: All uses of one step share a few arrangements, and the next step's are others.
+_send_once = functools.lru_cache(maxsize=32)(_send)
 
 
 def sort_rows(owners: Owners, shape: tuple[int, ...], size: int) -> Striped | Ragged:
@@ -62,23 +73,35 @@ def sort_rows(owners: Owners, shape: tuple[int, ...], size: int) -> Striped | Ra
 def _sort_rows(owners: Owners, shape: tuple[int, ...], size: int) -> Striped | Ragged:
     count = math.prod(shape)
     ids = np.broadcast_to(owners.expanded(shape), shape).ravel()
+    if len(shape) > 1:  # The same rows in another shape share their arrangement.
+        return _sort_rows(Owners(ids), (count,), size)
     inner = int(np.argmax(ids != ids[0])) if count else 0
     if inner and count % (size * inner) == 0 and (ids.reshape(-1, size, inner) == np.arange(size)[:, None]).all():
         return Striped(count // (size * inner), size, inner)
     return Ragged(ids, size)
 
 
-@memoized
 def partition(owners: Owners, numel: int, size: int) -> tuple[list[Ids], list[Owners]] | None:
     """Sets of examples with like numbers of rows, if padding all to the longest would more than double `numel`.
 
     Returns each set's examples, and the owners with those examples numbered from zero and the others left out.
     """
-    ids = owners.ids
-    counts = np.bincount(ids[ids >= 0], minlength=size)
-    padded, owned = size * int(counts.max()), int(counts.sum())
-    if padded <= 2 * owned or (padded - owned) * numel // ids.size < _SPARE:
+    _, padded, owned = _count_rows(owners, size)
+    if padded <= 2 * owned or (padded - owned) * numel // owners.ids.size < _SPARE:
         return None
+    return _by_length(owners, size)
+
+
+@memoized
+def _count_rows(owners: Owners, size: int) -> tuple[Ids, int, int]:
+    """Each example's number of rows, and their total with and without padding."""
+    counts = np.bincount(owners.ids[owners.ids >= 0], minlength=size)
+    return counts, size * int(counts.max()), int(counts.sum())
+
+
+@memoized
+def _by_length(owners: Owners, size: int) -> tuple[list[Ids], list[Owners]]:
+    ids, (counts, padded, owned) = owners.ids, _count_rows(owners, size)
     levels = np.log2(counts.max() / np.maximum(counts, 1)).astype(int).clip(max=int(math.log2(padded / owned)))
     members = [np.flatnonzero((levels == level) & (counts > 0)) for level in np.unique(levels[counts > 0])]
     renumbered = (np.where(np.isin(ids, own), np.searchsorted(own, ids), NOBODY) for own in members)

@@ -46,13 +46,13 @@ class Outputs:
     """The outputs of one node that got a gradient: those gradients and their owners, by the output's number.
 
     Args:
-        saved: Tensors that were read from the node before it ran, by name.
+        read: Gives what the node saved, by name, if the node itself can no longer be asked.
     """
 
-    __slots__ = ("_shared", "grads", "owners", "saved")
+    __slots__ = ("_shared", "grads", "owners", "read")
 
-    def __init__(self, grads: Sequence[Tensor | None], owners: Mapping[int, Owners], saved: Any = ()) -> None:
-        self.grads, self.owners, self.saved = grads, owners, saved
+    def __init__(self, grads: Sequence[Tensor | None], owners: Mapping[int, Owners], read: Any = None) -> None:
+        self.grads, self.owners, self.read = grads, owners, read
         self._shared: dict[Any, Any] = {}
 
     def given(self) -> dict[int, Tensor]:
@@ -68,9 +68,9 @@ class Outputs:
 class Use:
     """One operation on a parameter, at the moment when its output gradient is known. See `register_rule`."""
 
-    __slots__ = ("grad_output", "index", "node", "outputs", "owners", "size")
+    __slots__ = ("_shape", "grad_output", "index", "node", "outputs", "owners", "size")
 
-    def __init__(self, node: Any, index: int, size: int, outputs: Outputs, output: int = 0) -> None:
+    def __init__(self, node: Any, index: int, size: int, outputs: Outputs, output: int = 0, shape: Any = None) -> None:
         #: The autograd node. For a custom `autograd.Function`, this is its `ctx`.
         self.node = node
         #: Which of the operation's tensor inputs the parameter is.
@@ -80,19 +80,23 @@ class Use:
         #: The gradient of the operation's first output.
         self.grad_output: Tensor = outputs.grads[output]  # type: ignore[assignment]
         self.outputs, self.owners = outputs, outputs.owners[output]
+        self._shape: tuple[int, ...] | None = shape
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the parameter, as the operation received it."""
-        return torch_internals.input_shape(self.node, self.index)
+        if self._shape is None:
+            self._shape = torch_internals.input_shape(self.node, self.index)
+        return self._shape
 
     def saved(self, name: str) -> Any:
         """Something that a built-in operation saved for backward, by its name in PyTorch's derivative formula."""
-        return self.outputs.saved[name] if name in self.outputs.saved else saved_value(self.node, name)
+        return saved_value(self.node, name) if self.outputs.read is None else self.outputs.read(name)
 
     def with_output(self, grad_output: Tensor, owners: Owners, size: int | None = None) -> "Use":
         """The same use, as if its output had been another."""
-        return Use(self.node, self.index, size or self.size, Outputs((grad_output,), {0: owners}, self.outputs.saved))
+        outputs = Outputs((grad_output,), {0: owners}, self.outputs.read)
+        return Use(self.node, self.index, size or self.size, outputs, shape=self._shape)
 
     def by_example(self, tensor: Tensor, rows: Sequence[int] | None = None) -> Tensor:
         """Rearrange `tensor` to `[B, T, ...]`, so that each example has its own `T` rows.
@@ -160,9 +164,10 @@ def masked(gradient: Tensor, owners: Owners, size: int, shape: Sequence[int] | N
 
 def padded_apart(use: Use, rule: Callable[[Use], Factor]) -> Factor:
     """Apply `rule`, once for each set of examples of like length if their lengths differ widely."""
-    if use.owners.in_order == use.size or not (
-        sets := partition(use.owners, hint(use.grad_output.numel()), hint(use.size))
-    ):
+    if use.owners.in_order == use.size:
+        return rule(use)
+    sets = partition(use.owners, hint(use.grad_output.numel()), hint(use.size))
+    if sets is None:
         return rule(use)
     parts = [rule(use.with_output(use.grad_output, owners, len(own))) for own, owners in zip(*sets, strict=True)]
     return Partitioned(parts, sets[0], use.size)

@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,12 +11,10 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 from lightning_pergrad import Monitor, PerGradCallback, capture
-from lightning_pergrad.backward import programs
 from lightning_pergrad.base.containers import map_batch, tensors_in
 from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.rules.rows import Ragged
 from tests import oracle
 from tests.batch import forms
 from tests.batch.forms import FORMS, Frozen, listed, norm
@@ -175,11 +172,6 @@ def test_a_penalty_in_an_empty_micro_batch_is_no_examples_gradient():
     with pytest.warns(UserWarning, match="no variance"):
         steps = fit(task, [torch.randn(0, 5), torch.randn(4, 5)], PerGradCallback(), accumulate_grad_batches=2)
     assert (len(steps[0].norms), steps[0].variance) == (4, None)
-
-
-def test_a_reduction_that_takes_ragged_rows_from_numpy_is_not_recorded():
-    rows = Ragged(np.array([0, 0, 1]), 2)
-    assert programs.record(lambda x: [rows.arrange(x, 1).sum(1)], [torch.ones(3, 2)])[1] is None
 
 
 def test_as_many_entries_as_bags():

@@ -170,7 +170,7 @@ def test_close_pairs_in_one_use_are_named_and_then_exact(large):
         near, far = m(torch.cat([x, x + 1e-3], 1)).tanh().chunk(2, 1)
         return ((near - far) * 1e3).square().sum((1, 2))
 
-    model, batch = nn.Linear(64, 64, bias=False), (torch.randn(4, 6, 64),)
+    model, batch = nn.Linear(256, 256, bias=False), (torch.randn(4, 6, 256),)
     compiled = torch.compile(losses, backend=Backend())
     assert "from the next step on" in step_of(model, batch, compiled).uncovered["weight"]
     assert_inside(model, batch, compiled, losses, rtol=2e-3)

@@ -65,5 +65,5 @@ def test_every_method_for_a_convolution(size, kernel, stride, dilation, groups, 
     factor = Conv(inputs.flatten(0, 1), grads.flatten(0, 1), geometry, size)
     assert_reduces_like(factor._patches(slice(None)), want)
     assert_reduces_like(factor, want)
-    assert_close(factor.implicit_sq_norms(), want.flatten(1).square().sum(1))
-    assert_close(factor.fuse(), want.sum(0).flatten())
+    assert_close(factor.by_gram(1), want.flatten(1).square().sum(1))
+    assert_close(factor.formed(torch.float64)[1], want.sum(0).flatten())
