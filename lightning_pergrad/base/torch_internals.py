@@ -7,7 +7,6 @@ import contextlib
 import functools
 import operator
 import pkgutil
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -254,14 +253,6 @@ def calls_redirected(calls: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[
 
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
-
-
-def hook_table(tensor: Tensor) -> dict[Any, Any]:
-    """The table that the gradient hooks of a tensor with a node are in, or will be in. Making it counts as no hook."""
-    if tensor._backward_hooks is None:
-        tensor._backward_hooks = OrderedDict()
-        tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
-    return tensor._backward_hooks
 
 
 def custom_function(node: Any) -> Any:

@@ -68,12 +68,6 @@ class ForwardTrace:
         if self.blocks is not None and not arguments.hold(nodes):
             raise self.blocks.changed()
 
-    def may_hook_weights(self, hooks_in_batch: bool) -> bool:
-        """Whether a gradient hook may have been put on something that is computed from weights alone."""
-        if self.guard is None or (self.blocks is not None and self.blocks.unguarded):
-            return hooks_in_batch
-        return self.guard.hooked_weights
-
     @property
     def packs(self) -> bool:
         """Whether any call ran under `saved_tensors_hooks`."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pergrad.backward.checks import CheckSchedule
+from lightning_pergrad.base.reasons import Reason
 from lightning_pergrad.compiled.client import GraphHistory
 from lightning_pergrad.engine.forward import ForwardTrace
 from lightning_pergrad.engine.grad_hooks import GradHooks, find_grad_hooks
@@ -20,6 +21,8 @@ class ModelHistory:
         #: The parameters whose nodes had other people's hooks when that was last looked into.
         self.hooked: frozenset[str] = frozenset()
         self.grad_hooks = GradHooks.NONE
+        #: The custom functions whose backward has been seen to mix the examples' gradients.
+        self.mixing: set[Reason] = set()
         self._next_hook = -1
         #: Whether others have added hooks of any kind since that was looked into, and whether in this batch.
         self._new_hooks, self.hooks_in_batch = True, False

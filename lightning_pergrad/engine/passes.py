@@ -18,8 +18,9 @@ from lightning_pergrad.base.torch_internals import grad_hooks
 from lightning_pergrad.engine.forward import ForwardTrace
 from lightning_pergrad.engine.grad_hooks import may_reduce
 from lightning_pergrad.engine.history import ModelHistory
+from lightning_pergrad.engine.mixing import MixingWatch
 from lightning_pergrad.engine.model import MeasuredModel
-from lightning_pergrad.plan.cache import PLANS
+from lightning_pergrad.plan.cache import PLANS, Analysis
 from lightning_pergrad.plan.plan import Signature
 from lightning_pergrad.plan.topology import Graph, Leaf, Root, walk
 from lightning_pergrad.tracing.owners import NOBODY, Owners, uniform
@@ -48,6 +49,9 @@ class PassPlanner:
         self.signatures: frozenset[Signature] = frozenset()
         #: Whether another term has joined the watched loss, and may use parameters in ways that are not seen here.
         self.has_late_terms = False
+        #: The hooks that have mixed the examples' gradients.
+        self.mixing: set[Reason] = set()
+        self._watches: list[MixingWatch] = []
 
     def outer_pass(self, roots: Sequence[Root], shared_noise: bool) -> BackwardPass:
         return self._make(self._walk(roots, {}), None, shared_noise)
@@ -96,8 +100,28 @@ class PassPlanner:
             exported=self._history.graphs.exported,
         )
         backward = BackwardPass(context, graph.nodes, analysis, ports)
+        self._watch_mixing(graph.nodes, analysis)
         self._prepare(backward, graph.nodes)
         return backward
+
+    def _watch_mixing(self, nodes: Sequence[Any], analysis: Analysis) -> None:
+        history, trace, fail = self._history, self._trace, self._accumulator.fail
+        if history.hooks_in_batch:
+            trace.tracer.look_for_hooks()
+            self._watches.append(watch := MixingWatch(trace.tracer.size, self.mixing, fail))
+            watch.watch_hooks(nodes, analysis.roles, trace.tracer.hook_tables.values())
+        # A custom backward is the same code on every step, and one that calls compiled code must not be followed.
+        if (
+            analysis.plan.barriers
+            and (trace.was_new or history.checks.rechecks)
+            and not history.graphs.met_compiled_code
+        ):
+            self._watches.append(watch := MixingWatch(trace.tracer.size, history.mixing, fail))
+            watch.watch_functions(nodes, analysis.roles)
+
+    def end_pass(self) -> None:
+        while self._watches:
+            self._watches.pop().close()
 
     def _recompute(
         self,
@@ -131,7 +155,7 @@ class PassPlanner:
         leaves = dict(zip(arrivals, self._model.leaves_at(arrivals.values()), strict=True))
         self.signatures = self.signatures | plan.signatures if self.signatures else plan.signatures
         checker.check(history.checks.due(plan))
-        if self._trace.may_hook_weights(history.hooks_in_batch):
+        if history.hooks_in_batch if self._trace.guard is None else self._trace.guard.hooked_weights:
             checker.check(leaves)
         if plan.graphs and checker.names:
             history.checks.waive(plan, unseen := backward.reduced_inside())

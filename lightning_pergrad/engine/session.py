@@ -282,6 +282,10 @@ class Session:
             self._losses = self._losses.merged(finished.graph_losses)
             self._features = finished.features if self._features is None else self._features
         if was_running:
+            if self._planner is not None:
+                self._attempt(self._planner.end_pass)
+                certain = self._coupling.certain.union(self._planner.mixing, self._history.mixing)
+                self._coupling = dataclasses.replace(self._coupling, certain=certain)
             self._attempt(self._read_losses)
             self._attempt(self._settle)
             self._history.after_own_hooks()

@@ -46,7 +46,7 @@ _PRODUCTS = _operations("Mul Div Dot")
 _OFFSETS = _operations("Add Sub Rsub")
 _JOINS = _operations("Cat Stack Where")
 _PICKS = _operations("Index IndexSelect MaskedSelect")
-_LINEAR = _operations("Neg Expand T Transpose Permute Slice Select Unbind MaskedFill").union(
+_LINEAR = _operations("Neg Expand T Transpose Permute Slice Select Unbind MaskedFill NanToNum").union(
     _SUMS, _RESHAPES, _OFFSETS, _JOINS, _PICKS
 )
 #: A weighted sum of what these give is a sum over targets. One of anything else is an inner product, as a cosine is.

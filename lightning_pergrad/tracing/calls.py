@@ -33,6 +33,9 @@ class Label:
     #: Derives from the batch's data. A generator's output has examples, but no samples.
     sampled: bool
 
+    def with_coupling(self, reason: Reason) -> "Label":
+        return label(self.layout, self.coupled | {reason}, self.lost, self.foreign, self.noise, sampled=self.sampled)
+
 
 _labels: "weakref.WeakValueDictionary[Any, Label]" = weakref.WeakValueDictionary()
 

@@ -75,6 +75,8 @@ def _declared(function: Callable[..., Any], is_opaque: bool, on_call: OnCall | N
         with looking_away(following):
             inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(result))
             for follower in following:
+                for tensor in (*inputs, *outputs):
+                    follower.tracer.labels.accept_writes(tensor)
                 follower.read(inputs)
                 follower.hand_over(outputs if is_opaque else None)
                 follower.tracer.label_apart(inputs, outputs, function.__name__)

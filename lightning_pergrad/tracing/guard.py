@@ -31,7 +31,7 @@ from lightning_pergrad.tracing.call_nodes import MadeNodes
 from lightning_pergrad.tracing.effects import EFFECTS, QUICK_EFFECTS, Effect
 from lightning_pergrad.tracing.layout import FREE
 from lightning_pergrad.tracing.states import State, TensorStates
-from lightning_pergrad.tracing.storages import PLAIN_TYPES
+from lightning_pergrad.tracing.storages import PLAIN_TYPES, has_storage
 from lightning_pergrad.tracing.tracer import Tracer, flatten
 
 _ATTRIBUTES = (
@@ -47,6 +47,7 @@ IDLE = frozenset(
 #: These have slices or lists of tensors among their arguments, or tell equal tensors from identical ones.
 _INTRICATE = frozenset({Tensor.__getitem__, torch.cat, torch.stack, F.multi_head_attention_forward})
 _BACKWARD = frozenset({Tensor.backward, torch.autograd.backward})
+_TO_NUMPY = frozenset({Tensor.numpy, Tensor.__array__})
 _AS_THEY_ARE = frozenset({int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
 _SEQUENCES = frozenset({tuple, list, torch.Size})
 _AS_IS, _thread = contextlib.nullcontext(), threading.local()
@@ -153,6 +154,8 @@ class CallGuard(TorchFunctionMode):
         )
 
     def _follow(self, quick_key: Any, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        if func in _TO_NUMPY or func is Tensor.register_hook:
+            return self._trace(None, func, args, kwargs, run)
         with_gradients = is_grad_enabled()
         parts = [func, with_gradients, is_autocasting() and autocast_dtypes()]
         try:
@@ -219,13 +222,21 @@ class CallGuard(TorchFunctionMode):
         return self._state(id(tensor)) or self._learn(tensor)
 
     def _learn(self, tensor: Tensor) -> State:
+        self._publish(tensor)
+        if tensor.requires_grad:
+            self.note(tensor)
+        return self.states.learn(tensor)
+
+    def _publish(self, tensor: Tensor) -> None:
+        """Have the tracer know the label of `tensor`, even if no call has made it."""
+        self.states.publish(tensor)
+        if id(tensor) in self._known or type(tensor) is torch.nn.Parameter or tensor in self.tracer.labels:
+            return
+        if has_storage(tensor) and torch_internals.is_view(tensor):
+            self.states.publish_aliased(tensor)
         if tensor.grad_fn is not None:  # It may have left a block by another way than its outputs.
             self.stamp([tensor.grad_fn])
             self.tracer.recall(tensor)
-        state = self.states.learn(tensor)
-        if state.differentiable:
-            self.note(tensor)
-        return state
 
     def is_ready(self) -> bool:
         """Whether the states are up to date, and calls make ordinary nodes."""
@@ -279,12 +290,12 @@ class CallGuard(TorchFunctionMode):
             self._is_tracing = False
         if not tracer.is_tracing:
             return result
-        with tracer.failing():
+        try:
             relabelled = any(tracer.labels[t] is not known for t, known in zip(tensors, before, strict=True))
             # Other tensors may share the memory that has changed hands.
             self.states.retire(None if relabelled else map(id, tensors))
             results = flatten(result) if activity.operators else [result]
-            for each in results:
+            for each in [*results, *tensors] if relabelled else results:
                 if isinstance(each, Tensor) and each.requires_grad:
                     tracer.note(each)
             effect = None if key is None else effects.record(key, self.states, tracer, activity, tensors, results)
@@ -293,16 +304,23 @@ class CallGuard(TorchFunctionMode):
             elif next_node_number() != activity.first_node:
                 self.nodes.lose_count()
             self._made_without_gradients += () if is_grad_enabled() else map(id, results)
+            tracer.look_for_hooks()
+        except Exception as error:
+            tracer.fail(error)
         return result
 
     def _before_tracing(self, func: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> None:
         self.traced += 1
         for tensor in tensors:
-            self.states.publish(tensor)
-        if func is torch.autograd.grad:  # It reads what the earlier calls saved.
+            self._publish(tensor)
+        if func in _TO_NUMPY:
+            self.states.retire()
+            self.tracer.labels.numpy_writes.watch(tensors[0])
+        elif func is torch.autograd.grad:  # It reads what the earlier calls saved.
             self.states.retire()
             self.nodes.stamp_under(tensors)
         elif func is Tensor.register_hook:
+            self.tracer.hookable[id(tensors[0])] = tensors[0]
             self.hooked_weights |= not tensors[0].is_leaf and self.tracer.labels[tensors[0]].layout == FREE
         self.saw_inference |= func is F.multi_head_attention_forward and not kwargs.get("training", True)
 

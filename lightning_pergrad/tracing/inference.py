@@ -30,6 +30,8 @@ _OVERWRITES = frozenset(
 _HANDED_BACK = frozenset({("_cudnn_rnn", 4), ("miopen_rnn", 4)})
 #: A pooled loss stays a sum over examples through these.
 _ADDITIVE = frozenset({"add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat", "clone", "_to_copy", "copy"})
+#: These guard a mean against an empty count or a value that is not finite, and otherwise hand it on.
+_GUARDS = frozenset({"nan_to_num", "where", "masked_fill", "eq", "ne", "isnan", "isinf", "isfinite"})
 _SCALING = frozenset({"mul", "div", "dot"})
 _ACROSS = frozenset({attention.ACROSS})
 _UNSEEN = "they were written by a kernel that PyTorch's dispatcher does not see"
@@ -105,7 +107,9 @@ def infer_apart(sources: list[tuple[Label, Owners]], old: Label, geometry: Geome
     lost = next((known.lost for known in labels if known.lost), None)
     if owned and not parts and math.prod(shape) > 1:
         lost = f"an output of {name} has another shape than its inputs"
-    coupled = frozenset([Reason(Cause.COMBINED, name)] if any(clashes) else []).union(*(k.coupled for k in labels))
+    if any(clashes):
+        owners, lost = uniform(SEVERAL, len(shape)), f"the inputs of {name} have the examples in different rows"
+    coupled = frozenset[Reason]().union(*(known.coupled for known in labels))
     origins = any(known.foreign for known in labels), any(known.noise for known in labels)
     layout, sampled = write(old.layout, nbytes, geometry, owners), any(known.sampled for known in labels)
     return label(layout, coupled, lost if owners.shared else None, *origins, sampled=sampled)
@@ -142,11 +146,19 @@ def _propagate(call: Call, bound: BoundCall) -> tuple[list[Owners], frozenset[Re
     if name in VARIABLE_LENGTH and attends_across_examples(bound):
         return _along_axes(axis_rule(call.operator)(bound), bound, shapes)[0], _ACROSS, None  # type: ignore[misc]
     if (rule := axis_rule(call.operator)) is None:
+        if (owner := _only_example(bound)) is not None:
+            return [uniform(owner, len(shape)) for shape in shapes], frozenset(), None
         return pooled, frozenset(), f"the operator {name} is not known"
     owners, reasons = _along_axes(rule(bound), bound, shapes)
     if shapes and owners[0].pooled and _bends_the_loss(bound):
         reasons |= {Reason(Cause.BENT_LOSS, name)}
     return owners, reasons, None
+
+
+def _only_example(bound: BoundCall) -> int | None:
+    """Whatever an operator does with one example's tensors, such as an image's boxes, gives that example's."""
+    found = {int(owner) for arg in bound.inputs for owner in np.unique(arg.owners.ids)} - {NOBODY}
+    return found.pop() if len(found) == 1 and SEVERAL not in found else None
 
 
 def _along_axes(spec: Axes, bound: BoundCall, shapes: list[tuple[int, ...]]) -> tuple[list[Owners], frozenset[Reason]]:
@@ -198,7 +210,7 @@ def _is_count(arg: Argument) -> bool:
 
 def _bends_the_loss(bound: BoundCall) -> bool:
     pooled = [arg for arg in bound.inputs if arg.owners.pooled and not arg.operand.label.lost and not _is_count(arg)]
-    if not pooled or bound.name in _ADDITIVE:
+    if not pooled or bound.name in _ADDITIVE or bound.name in _GUARDS:
         return False
     if bound.name in _SCALING:
         return len(pooled) > 1 or (bound.name == "div" and pooled[0] is not bound.inputs[0])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import contain
@@ -21,6 +22,7 @@ class Outward(NamedTuple):
     """What can be seen of a block's call without looking at its graph."""
 
     nodes_made: int
+    hooks_added: int
     #: For each tensor that it returns: the place and the output of its node, an input's position, or `None`.
     outputs: tuple[Hashable, ...]
     mask_uses: tuple[Hashable, ...]
@@ -49,7 +51,7 @@ class BlockCall:
     def __init__(self, guard: CallGuard, inputs: Sequence[Tensor]) -> None:
         self.guard, self.inputs, self.first_node = guard, inputs, next_node_number()
         self.edges: list[Any] = [each.grad_fn and (each.grad_fn, each.output_nr) for each in inputs]
-        self.masks = Masks(guard, inputs)
+        self.masks, self._first_hook = Masks(guard, inputs), RemovableHandle.next_id
         self._versions = list(map(torch_internals.version, inputs))
 
     def outward(self, outputs: Sequence[Tensor]) -> Outward:
@@ -59,7 +61,8 @@ class BlockCall:
             for each in outputs
         ]
         writes = [torch_internals.version(each) - old for each, old in zip(self.inputs, self._versions, strict=True)]
-        return Outward(next_node_number() - self.first_node, tuple(places), tuple(self.masks.uses), tuple(writes))
+        made = next_node_number() - self.first_node, RemovableHandle.next_id - self._first_hook
+        return Outward(*made, tuple(places), tuple(self.masks.uses), tuple(writes))
 
 
 class Recorder(TorchFunctionMode):

@@ -223,7 +223,8 @@ def _put_along(call: BoundCall) -> list[Ids] | None:
 def _scattered(call: BoundCall) -> list[Ids] | None:
     target, index, source, dim = call["self"], call["index"], call.get("src"), call["dim"] % max(call.ndim, 1)
     ids = index.ids
-    if source is not None:
+    # Numbers that are put where an example's index says, as when an order is inverted, become that example's.
+    if source is not None and not (source.owners.free and call.name == "scatter"):
         ids = source.ids[tuple(slice(size) for size in index.shape)]
     partial = [d for d in range(call.ndim) if d != dim and index.shape[d] < target.shape[d]]
     if not target.ndim or (ids.shape[dim] == 1 and not target.varies(dim) and not partial):
@@ -264,6 +265,13 @@ def _nonzero(call: BoundCall) -> list[Ids]:
 @route("repeat_interleave")
 def _interleaved(call: BoundCall) -> list[Ids]:
     return [_full(call["repeats"])[call.result(0)]]
+
+
+@route("torchvision::roi_align torchvision::roi_pool torchvision::ps_roi_align torchvision::ps_roi_pool")
+def _regions(call: BoundCall) -> list[Ids]:
+    """The first number of each region says which image it is cut from."""
+    images = pool(spread(call["input"].ids, call["input"].shape, [0]), [1, 2, 3])
+    return [images[_values(call["rois"])[:, 0].astype(int)]] * len(call.shapes)
 
 
 @route("_pack_padded_sequence")

@@ -96,13 +96,22 @@ class TensorStates:
         """Work out a tensor's state from its storage's label."""
         labels = self.labels
         tensor.untyped_storage()  # Raises for sparse and other tensors that have no plain memory.
-        self.set(tensor, state := state_of(tensor, labels[tensor], labels.has_windows and tensor in labels.windows))
+        state = state_of(tensor, labels[tensor], labels.has_windows and tensor in labels.windows)
+        if not labels.is_shared_with_numpy(tensor):  # Otherwise it may change without a call.
+            self.set(tensor, state)
         return state
 
     def publish(self, tensor: Tensor) -> None:
         """Have the storage's label say what the tensor's state does."""
         if (state := self.known.get(id(tensor))) is not None and not state.is_window and tensor not in self.labels:
             self.labels[tensor] = state.label_for(tensor)
+
+    def publish_aliased(self, tensor: Tensor) -> None:
+        """`as_subclass` makes a view without a call. Publish the states of the tensors that share its memory."""
+        storage = tensor.untyped_storage()
+        for reference in list(self.references.values()):
+            if (other := reference()) is not None and other.untyped_storage() is storage:
+                self.publish(other)
 
     def retire(self, identities: Iterable[int] | None = None) -> None:
         """From now on these tensors, or all, go by their storages' labels."""

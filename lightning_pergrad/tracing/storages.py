@@ -9,7 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pergrad.base.torch_internals import FakeTensor, FunctionalTensor, hint
 from lightning_pergrad.tracing.calls import Label, label
-from lightning_pergrad.tracing.layout import FREE, POOLED, Geometry, place, read
+from lightning_pergrad.tracing.layout import FREE, POOLED, Geometry, place, read, write
+from lightning_pergrad.tracing.numpy_writes import NumpyWrites
 from lightning_pergrad.tracing.owners import Owners
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -27,9 +28,17 @@ class StorageLabels:
         #: For a batch that is a slice of a dataset, and for its views: a list that holds their one label.
         self.windows = WeakIdKeyDictionary()
         self.has_windows = False
+        self.numpy_writes = NumpyWrites()
         self._opaque = WeakIdKeyDictionary()
 
     def __getitem__(self, tensor: Tensor) -> Label:
+        known = self._stored(tensor)
+        if self.numpy_writes and has_storage(tensor) and self.numpy_writes.has_changed(tensor.untyped_storage()):
+            lost = label(POOLED, known.coupled, "they were changed through NumPy", sampled=known.sampled)
+            known = self[tensor] = label(foreign=known.foreign) if known.layout == FREE else lost
+        return known
+
+    def _stored(self, tensor: Tensor) -> Label:
         if self.has_windows and tensor in self.windows:
             return self.windows[tensor][0]  # type: ignore[no-any-return]
         table, key = self._place(tensor)
@@ -38,6 +47,7 @@ class StorageLabels:
         return known  # type: ignore[no-any-return]
 
     def __setitem__(self, tensor: Tensor, known: Label) -> None:
+        self.accept_writes(tensor)
         if self.has_windows and tensor in self.windows:
             self.windows[tensor][0] = known
             return
@@ -45,6 +55,20 @@ class StorageLabels:
         if table is self._opaque and known.layout != FREE:
             known = label(POOLED, known.coupled, "they passed through a sparse, nested or subclassed tensor")
         table[key] = known
+
+    def accept_writes(self, tensor: Tensor) -> None:
+        """What has been written to the tensor so far is accounted for."""
+        if self.numpy_writes and has_storage(tensor):
+            self.numpy_writes.has_changed(tensor.untyped_storage())
+
+    def is_shared_with_numpy(self, tensor: Tensor) -> bool:
+        return bool(self.numpy_writes) and self.numpy_writes.is_shared(tensor.untyped_storage())
+
+    def assign(self, tensor: Tensor, owners: Owners) -> None:
+        """Give these owners to a tensor that comes from outside."""
+        geometry, nbytes = locate(tensor)
+        if has_storage(tensor) and len(geometry.shape) == owners.ids.ndim:
+            self[tensor] = label(write(self[tensor].layout, nbytes, geometry, owners))
 
     def __contains__(self, tensor: Tensor) -> bool:
         table, key = self._place(tensor)

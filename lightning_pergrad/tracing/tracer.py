@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -9,15 +10,16 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import contain, surround
 from lightning_pergrad.base.reasons import Cause, Reason
-from lightning_pergrad.base.torch_internals import TorchDispatchMode, base_of, node_number
+from lightning_pergrad.base.torch_internals import TorchDispatchMode, base_of, grad_hooks, node_number
 from lightning_pergrad.tracing.addends import NOTED, Addends, Note, note_of
 from lightning_pergrad.tracing.calls import BoundCall, Call, Label, Operand, is_view, label, operator_name, tags
 from lightning_pergrad.tracing.counts import Count
-from lightning_pergrad.tracing.inference import infer, infer_apart, infer_bound, maybe_overwritten
+from lightning_pergrad.tracing.inference import UNWRITTEN, infer, infer_apart, infer_bound, maybe_overwritten
 from lightning_pergrad.tracing.layout import FREE, POOLED, read, write
 from lightning_pergrad.tracing.owners import Owners, forget, in_order, pool
 from lightning_pergrad.tracing.records import NodeRecord, Value, makes
@@ -114,6 +116,10 @@ class Tracer(TorchDispatchMode):
         self._replayer: Replayer | None = None
         self._unowned_reads: dict[int, list[Call]] = {}
         self._slopes: dict[int, Any] = {}
+        #: The tensors that may have got a gradient hook, and for those that have, its table and their owners.
+        self.hookable: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.hook_tables: dict[int, tuple[dict[int, Any], Owners]] = {}
+        self._next_hook = RemovableHandle.next_id
 
     def start(self) -> None:
         """Put the tracer on this thread's stack of modes, unless it is there."""
@@ -167,13 +173,13 @@ class Tracer(TorchDispatchMode):
     def fail(self, error: Exception) -> None:
         self.error = self.error or error
 
-    @contextlib.contextmanager
-    def failing(self) -> Iterator[None]:
-        """An error in this block ends the tracing, and goes no further."""
-        try:
-            yield
-        except Exception as error:
-            self.fail(error)
+    def look_for_hooks(self) -> None:
+        """Every hook takes a number from one counter, which so tells whether to look."""
+        if self._next_hook != RemovableHandle.next_id:
+            self._next_hook = RemovableHandle.next_id
+            for tensor in self.hookable.values():
+                if (table := grad_hooks(tensor)) and not tensor.is_leaf and self.labels.owners(tensor).complete:
+                    self.hook_tables.setdefault(id(table), (table, self.labels.owners(tensor)))
 
     def begin_activity(self) -> Activity:
         """Start afresh on noting what operators do."""
@@ -211,10 +217,12 @@ class Tracer(TorchDispatchMode):
         if self._replayer is not None and self.key not in node.metadata:
             self._replayer.stamp([node])
         record = node.metadata.get(self.key)
-        if record is not None and record.value(tensor.output_nr) is not None:
-            return False
-        known = self.labels[tensor]
+        known, noted = self.labels[tensor], record and record.value(tensor.output_nr)
         value = Value(read(known.layout, locate(tensor)[0]), known.lost, known.foreign, known.sampled)
+        if noted is not None:
+            if noted.owners.complete and value.owners.complete and noted.owners is not value.owners:
+                self.labels[tensor] = known.with_coupling(Reason(Cause.MIXED, "a write that autograd does not see"))
+            return False
         if record is None:
             # An operator that works in place may first copy its input, which makes one more node.
             number, reads = node_number(node), self._unowned_reads
@@ -256,6 +264,7 @@ class Tracer(TorchDispatchMode):
         tensors: list[Tensor] = []
         if self._replayer is not None:
             self._replayer.before_operator()
+        self.look_for_hooks()
         self.packs |= torch_internals.saved_tensor_hooks(False) is not None
         if (position := _LAYERS.get(func)) is not None:
             self._anchor_latent(args[position], args[position + 1])
@@ -265,6 +274,10 @@ class Tracer(TorchDispatchMode):
         results = [result] if isinstance(result, Tensor) else flatten(result)
         outputs = tuple([locate(item) if isinstance(item, Tensor) else None for item in results])
         self._record(Call(func, described, named, outputs), tensors, results)
+        if self._replayer is None:  # A guard hears of hooks and of NumPy by their calls.
+            self.hookable.update({id(each): each for each in results if isinstance(each, Tensor)})
+            if func is _aten.detach.default and not tensors[0].requires_grad and has_storage(tensors[0]):
+                self.labels.numpy_writes.watch(tensors[0])
         if self.listener is not None:
             self.listener(tensors, results)
         return result
@@ -305,6 +318,7 @@ class Tracer(TorchDispatchMode):
             known = self.labels[tensor]
         if tensor.requires_grad:
             self.note(tensor)
+            known = self.labels[tensor]
         return Operand(position, known, *locate(tensor), tensor.requires_grad)
 
     def recall(self, tensor: Tensor) -> None:
@@ -334,11 +348,15 @@ class Tracer(TorchDispatchMode):
         self.activity.read.update(map(base_id, tensors))
         self.activity.routed |= name in ROUTES
         self.saw_fused_inference |= name in _FUSED_INFERENCE
-        if name in APART:
+        if name in APART and name not in ROUTES:
             written = [arg.tensor for arg in BoundCall(call, tensors).written]
             read_only = [tensor for tensor in tensors if not any(tensor is other for other in written)]
             self.label_apart(read_only, [each for each in (*results, *written) if isinstance(each, Tensor)], name)
             self.activity.repeatable &= not written
+            return
+        if name in UNWRITTEN and results[0].dtype is torch.int64:
+            # Lengths and orders are written straight into these, as `pad_packed_sequence` does. They hold no rows.
+            self.labels[results[0]] = label(foreign=True)
             return
         if (labels := infer(call)) is None or _depends_on_values(operator, tensors):
             self.activity.repeatable = False
@@ -350,7 +368,7 @@ class Tracer(TorchDispatchMode):
             self.activity.notes.append(note := note_of(BoundCall(call, tensors)) if needing else None)
             self.addends.keep(note, tensors)
         if name in _COUNTING and (count := Count.of(BoundCall(call, tensors))) is not None:
-            self.count(count, results[0])
+            self.count(count, *results)
         if _writes(operator):
             self._record_writes(
                 BoundCall(call, tensors), any(r.alias_info for r in torch_internals.schema(operator).returns)
@@ -364,10 +382,10 @@ class Tracer(TorchDispatchMode):
             if base_id(output) not in kept:
                 self.labels[output] = infer_apart(sources, self.labels[output], *locate(output), name)
 
-    def count(self, count: Count, total: Tensor) -> None:
-        """Whatever depends on `total` is coupled if the count's parts are unequal, which is checked on demand."""
-        known, reason = self.labels[total], Reason(Cause.TOKEN_MEAN, str(len(self.counts)))
-        self.labels[total] = label(known.layout, known.coupled | {reason}, known.lost, sampled=known.sampled)
+    def count(self, count: Count, *totals: Tensor) -> None:
+        """Whatever depends on `totals` is coupled if the count's parts are unequal, which is checked on demand."""
+        for total in totals:
+            self.labels[total] = self.labels[total].with_coupling(Reason(Cause.TOKEN_MEAN, str(len(self.counts))))
         self.activity.counts.append((len(self.counts), count))
         self.add_count(count)
 

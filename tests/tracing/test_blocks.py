@@ -182,4 +182,6 @@ def test_a_hook_on_a_weight_that_a_block_derives_is_named():
     for _ in range(SETTLED):
         oracle.measure(model, (torch.randn(N, N, N),))
     block.hooked = True
-    assert list(assert_norms(model, (torch.randn(N, N, N),), partly=True).uncovered) == ["1.w"]
+    steps = [assert_norms(model, (x,), partly=True) for x in torch.randn(2, N, N, N)]
+    assert "1.w" in steps[0].uncovered
+    assert list(steps[1].uncovered) == ["1.w"]
