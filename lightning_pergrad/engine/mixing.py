@@ -22,6 +22,7 @@ from lightning_pergrad.tracing.tracer import Tracer, flatten
 Expected = Sequence[Owners | None]
 #: These move parameters and activations about, and leave the gradients of the rows as they are.
 _TRUSTED = ("lightning_pergrad.", "torch.distributed.", "torch.utils.checkpoint", "torch._", "deepspeed.")
+_HOOK = "a gradient hook"
 
 
 class MixingWatch:
@@ -65,16 +66,25 @@ class MixingWatch:
         finally:
             tracer.stop()
         # A hook that returns nothing may have worked in place.
-        self._finish(tracer, returned, "a gradient hook", grads[0] if result is None else result)
+        self._finish(tracer, returned, _HOOK, grads[0] if result is None else result)
         return result
 
     def _finish(self, tracer: Tracer, expected: Expected, what: str, grads: Any, *_: Any) -> None:
         tracer.close()
         for grad, owners in zip(flatten(grads), expected, strict=False) if tracer.error is None else ():
-            if isinstance(grad, Tensor) and owners is not None and tracer.labels[grad].lost is None:
-                causes, found = {reason.cause for reason in tracer.labels[grad].coupled}, tracer.labels.owners(grad)
-                if causes & {Cause.MIXED, Cause.COMBINED} or found.pooled or (found.complete and found is not owners):
-                    self._found.add(Reason(Cause.MIXED, what))
+            if isinstance(grad, Tensor) and owners is not None and _is_mixed(grad, owners, tracer, what == _HOOK):
+                self._found.add(Reason(Cause.MIXED, what))
+
+
+def _is_mixed(grad: Tensor, expected: Owners, tracer: Tracer, is_hook: bool) -> bool:
+    known, found = tracer.labels[grad], tracer.labels.owners(grad)
+    # What a custom function has saved may be a mask that keeps the examples apart, as in attention over packed rows.
+    if known.lost is not None or (known.foreign and known.coupled and not is_hook):
+        return False
+    if found.pooled:
+        return is_hook or not known.foreign
+    is_combined = any(reason.cause in (Cause.MIXED, Cause.COMBINED) for reason in known.coupled)
+    return is_combined or (found.complete and found is not expected)
 
 
 def _start(tracer: Tracer, expected: Expected, grads: Any) -> None:
