@@ -73,7 +73,7 @@ class Cause(enum.Enum):
         "compiled code ran that earlier steps did not. It is followed from the next step on, so nothing needs doing"
     )
     UNKNOWN_COMPILER = (
-        "compiled code cannot be followed {}. Upgrade lightning-pergrad, use an earlier torch, or do not compile"
+        "compiled code cannot be followed {}. Use a later lightning-pergrad or an earlier torch, or do not compile"
     )
     NOT_EXPORTED = (
         "a compiled graph had reduced its gradients before another use, a hook or a check needed them. That is "
