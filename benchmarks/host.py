@@ -20,7 +20,7 @@ import torch
 from benchmarks import trial
 from benchmarks.images import print_table
 from benchmarks.published import NARROW, REAL_SHAPES
-from lightning_pergrad.backward import fusion
+from lightning_pergrad.backward import accumulator, fusion
 from lightning_pergrad.factors import Outer, costs
 
 _CPU = torch.device("cpu")
@@ -59,13 +59,15 @@ def as_at_real_width(name, x):
         count = sizes(factor).size * size // len(x)
         return costs.Product(rates, 2, count, positions, height, columns, height + columns)
 
-    def is_worth_joining_at_real_width(shape, _, device, count, weight):
+    def is_worth_joining_at_real_width(layout, count, weight):
+        shape, _, device = layout
         rows = size if math.prod(shape[:-1]) == count else size * positions
         real = rows, shape[-1] * width // 16
-        return is_worth_joining(real, torch.bfloat16, device, size, weight * (width // 16) ** 2)
+        return is_worth_joining((real, torch.bfloat16, device), size, weight * (width // 16) ** 2)
 
     with (
         mock.patch.object(costs, "CPU", rates),
+        mock.patch.object(accumulator, "_SPARE_BYTES", accumulator._SPARE_BYTES * shrunk),
         mock.patch.object(Outer, "sizes", real_sizes),
         mock.patch.object(fusion, "is_worth_joining", is_worth_joining_at_real_width),
     ):

@@ -13,7 +13,7 @@ from lightning_pergrad.backward.named_rows import NamedRows, write_sq_norms
 from lightning_pergrad.backward.options import Options, in_bytes
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, first_line
 from lightning_pergrad.base.torch_internals import hint
-from lightning_pergrad.factors import Dense, Factor, Scattered, Summed, combine, devices, squared_norm
+from lightning_pergrad.factors import Dense, Factor, Scattered, combine, devices, squared_norm
 from lightning_pergrad.factors.factor import Held, join
 
 #: Without notice of a second backward pass, factors are kept for one only up to this size.
@@ -42,7 +42,7 @@ class NormAccumulator:
 
     def __init__(self, size: int, options: Options, cancelling: Collection[str]) -> None:
         self.options, self.checker, self._cancelling = options, Checker(options.sums), cancelling
-        self.norms, self.totals = NamedRows((size,)), NamedRows(())
+        self.size, self.norms, self.totals = size, NamedRows((size,)), NamedRows(())
         #: The measured parameters, in the order in which they were reduced.
         self.measured: dict[str, None] = {}
         self._orders: list[tuple[str, ...]] = []
@@ -65,8 +65,8 @@ class NormAccumulator:
         #: The parameters whose gradient may now arrive.
         self._due: set[str] = set()
         self._unread_grads: dict[str, Tensor] = {}
-        self._formed: dict[str, Tensor] = {}
-        self._formed_bytes = 0
+        self._condensed: dict[str, Tensor] = {}
+        self._condensed_bytes = 0
 
     def keep(self, names: Iterable[str]) -> None:
         """Another pass is likely to reach these parameters, and will need this one's factors."""
@@ -125,13 +125,13 @@ class NormAccumulator:
             return names
         return _interned(tuple(filter(among.__contains__, names)))
 
-    def expect(self, names: Iterable[str]) -> None:
-        """The norms of these parameters will come to `add_norms`, perhaps after their gradients have arrived."""
+    def expect(self, names: Iterable[str], dtype: torch.dtype) -> None:
+        """The norms of these parameters will come, perhaps after their gradients have arrived."""
+        self.dtypes.add(dtype)
         self._due.update(names)
 
-    def add_norms(self, names: Sequence[str], sq_norms: Sequence[Tensor], dtype: torch.dtype) -> None:
-        """Record tensors that, end to end, have the examples of these parameters in turn. `""` is none."""
-        self.dtypes.add(dtype)
+    def add_norms(self, names: Sequence[str], sq_norms: Sequence[Tensor]) -> None:
+        """Record tensors that, end to end, have the examples of these parameters in turn. `""` is no parameter."""
         self.measured.update(dict.fromkeys(filter(None, names)))
         self.norms.write(names, *sq_norms)
 
@@ -140,39 +140,49 @@ class NormAccumulator:
         if gradient.is_sparse or gradient.is_complex() or not self._needs_only_norms(name):
             self.add(name, _whole(gradient))
         else:
+            self._due.add(name)
             self._put_off(name, gradient)
+            self.spare([name], [gradient], lambda _: _whole(gradient))
 
     def _needs_only_norms(self, name: str) -> bool:
         is_kept = self.options.several_backwards or name in self._to_keep
         return not (is_kept or self.options.details) and self.is_fresh(name)
 
-    def _put_off(self, name: str, gradients: Tensor) -> None:
-        """Gradients that are formed already wait for others, as one launch gives the norms of many."""
-        self.measured[name], self._formed[name] = None, gradients
-        self._due.add(name)
-        self._formed_bytes += gradients.nbytes
-        if self._formed_bytes > devices.rates(gradients.device).waiting:
-            self._reduce_formed()
+    def add_plain(self, name: str, factor: Factor, to_parameter: Callable[[Factor], Factor] = lambda own: own) -> None:
+        """Record the norms of an expected parameter that is not special. `to_parameter` only moves elements."""
+        condensed = factor.condensed()
+        if condensed is None:
+            self.add_norms([name], [factor.sq_norms()])
+        else:
+            self._put_off(name, condensed)
+        if factor.lasting and self.has_room:
+            self.spare([name], factor.tensors(), lambda _: to_parameter(factor))
 
-    def _reduce_formed(self) -> None:
-        formed, self._formed, self._formed_bytes = self._formed, {}, 0
-        if formed:
-            write_sq_norms(self.norms, formed)
-            size = self.norms.shape[0]
-            self.spare(formed, list(formed.values()), lambda name: Dense(formed[name].reshape(size, -1)))
+    def _put_off(self, name: str, condensed: Tensor) -> None:
+        """One launch gives the norms of many."""
+        self.measured[name], self._condensed[name] = None, condensed
+        self._condensed_bytes += condensed.nbytes
+        if self._condensed_bytes > devices.rates(condensed.device).waiting:
+            self._reduce_condensed()
+
+    def _reduce_condensed(self) -> None:
+        condensed, self._condensed, self._condensed_bytes = self._condensed, {}, 0
+        if condensed:
+            write_sq_norms(self.norms, condensed)
 
     def add(self, name: str, factor: Factor, uses: Sequence[Factor] = ()) -> None:
         """Record the sum of all `uses` of a parameter in one pass."""
-        if name in self.uncovered:
-            return
-        if type(factor) is Summed and factor.dims and self._needs_only_norms(name):
-            self._put_off(name, factor.dense(slice(None)))
-            return
+        self._due.add(name)
+        if self._needs_only_norms(name):
+            self.add_plain(name, factor)
+        elif name not in self.uncovered:
+            self._add_special(name, factor, uses)
+
+    def _add_special(self, name: str, factor: Factor, uses: Sequence[Factor]) -> None:
         options, is_checked = self.options, name in self.checker.names
         is_kept = options.grads or options.several_backwards or name in self._to_keep
         if options.grads or (is_kept and not factor.lasting and self._fits(factor)):
             factor = _as_dense(factor)
-        self._due.add(name)
         if is_checked:
             self.checker.expect(name, factor, uses or [factor])
         if name in self.measured:
@@ -214,7 +224,7 @@ class NormAccumulator:
             self._kept.update(dict.fromkeys(names, Held(factor, tensors)))
 
     def _take_kept(self, name: str) -> Factor:
-        self._reduce_formed()
+        self._reduce_condensed()
         self.repeated.add(name)
         self.saw_second_pass = True
         if name not in self._kept:
@@ -256,7 +266,7 @@ class NormAccumulator:
 
     def settle(self, pass_has_ended: bool) -> list[Findings]:
         """Finish what was put off, and return the findings that are new."""
-        self._reduce_formed()
+        self._reduce_condensed()
         if pass_has_ended:
             leaves, self._unread_grads, self._due = self._unread_grads, {}, set()
             write_sq_norms(self.totals, dict(zip(leaves, map(_GRAD, leaves.values()), strict=True)))

@@ -13,10 +13,9 @@ from torch import Tensor
 from lightning_pergrad.backward import uses
 from lightning_pergrad.backward.accumulator import NormAccumulator
 from lightning_pergrad.backward.features import read_features
-from lightning_pergrad.backward.fusion import Substitute
 from lightning_pergrad.backward.handover import GraphCall, Handover
 from lightning_pergrad.backward.losses import NO_LOSSES, LossReader
-from lightning_pergrad.backward.reducers import GroupedReducer, Waiting
+from lightning_pergrad.backward.reducers import GroupedReducer, LikeUses
 from lightning_pergrad.backward.uses import FactorMaker, Outcome
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import contain, surround
@@ -85,12 +84,11 @@ class BackwardPass:
         self._nodes = nodes
         # An inner pass is closed after its graph has gone, and the nodes' metadata with it.
         self._graph_calls: list[GraphCall] = [nodes[site.place].metadata[GraphCall] for site in self.plan.graphs]
-        self._groups = GroupedReducer(self.maker.size, self.accumulator)
+        self._reducer = GroupedReducer(self.accumulator, nodes, self.roles.owners)
         self._handles: list[Any] = []
         self._inner: dict[int, BackwardPass] = {}
         self._waiting: dict[int, int] = {}
         self._inbox: dict[int, list[tuple[int, Held[Factor]]]] = {}
-        self._may_fuse = not torch.are_deterministic_algorithms_enabled()
 
     def names(self, leaves: Iterable[Leaf]) -> list[str]:
         """The parameters at these leaves."""
@@ -105,8 +103,8 @@ class BackwardPass:
         plan, partial = self.plan, functools.partial
         self.accumulator.add_order(self._grouping.order)
         hooks: list[tuple[int, Any]] = [(place, self._flush) for place in plan.barriers]
-        hooks += [(site.place, partial(self._visit, site)) for site in (*self._grouping.others, *self._admit_groups())]
-        hooks += self._let_groups_wait(running)
+        hooks += [(site.place, partial(self._visit, site)) for site in self._grouping.others]
+        hooks += self._start_groups(running)
         hooks += [(site.place, partial(self._enter_checkpoint, site)) for site in plan.checkpoints]
         if self.accumulator.options.losses and self.ports is None:
             self.losses.start(self._nodes, running, grads)
@@ -128,28 +126,19 @@ class BackwardPass:
             if nodes[place] is running:
                 hook(grads)
 
-    def _admit_groups(self) -> list[Site]:
-        """Uses whose factors are needed for their norms alone may wait. Returns the groups' other uses."""
-        context, groups, special = self.context, self._grouping.groups, self.accumulator.special()
-        if special is None or context.shared_noise or not context.defers:
-            return [site for group in groups for site in group.sites]
-        return [site for group in groups for site in self._groups.admit(group, self._nodes, self.roles.owners, special)]
-
-    def _let_groups_wait(self, running: Any) -> list[tuple[int, Any]]:
-        """Have the waiting uses' tensors collected. Returns the hooks that are still to be put in place for that."""
+    def _start_groups(self, running: Any) -> list[tuple[int, Any]]:
+        """Hand the reducer the uses that are needed for their norms alone. Returns the hooks that are still needed."""
+        context, reducer, partial = self.context, self._reducer, functools.partial
+        special = None if context.shared_noise or not context.defers else self.accumulator.special()
         hooks: list[tuple[int, Any]] = []
-        for waiting in self._groups.waiting:
-            if self.context.packs or self.context.hooked or running in waiting.nodes:
-                members = enumerate(waiting.group.places)
-                hooks += [(place, functools.partial(self._wait, waiting, member)) for member, place in members]
+        for group in self._grouping.groups:
+            hooks += [(site.place, partial(self._visit, site)) for site in reducer.admit(group, special)]
+        for like in reducer.admitted:
+            if context.packs or context.hooked or running in like.nodes:
+                hooks += [(place, partial(self._hand_over, like, k)) for k, place in enumerate(like.group.places)]
             else:
-                waiting.collect_all()
-        if self._groups.load > 1:  # Flush often enough to stay within the budget.
-            places = [place for waiting in self._groups.waiting for place in waiting.group.places]
-            places.sort(key=lambda place: -torch_internals.node_number(self._nodes[place]))
-            every = max(1, int(len(places) / self._groups.load))
-            hooks += [(place, self._flush) for place in places[every - 1 :: every]]
-        return hooks
+                like.hook_all()
+        return hooks + [(place, self._flush) for place in reducer.places_to_flush()]
 
     def close(self) -> None:
         """Reduce what waits, remove the hooks and let go of the graph."""
@@ -161,21 +150,21 @@ class BackwardPass:
             self._graph_calls.pop().arrived.clear()
         self._nodes.clear()
         self._handles, self._inner, self._inbox = [], {}, {}
-        self._flush()
-        self._groups.waiting.clear()
+        with contextlib.closing(self._reducer):
+            self._flush()
 
     def _flush(self, _: Grads = ()) -> None:
         with torch_internals.measuring():
-            self._groups.flush()
+            self._reducer.flush()
 
-    def _wait(self, waiting: Waiting, member: int, grads: Grads) -> None:
-        """Collect a use only now: a checkpoint is to recompute what it saved, or a hook may write to its gradient."""
-        site, grad = waiting.group.sites[member], grads[0]
+    def _hand_over(self, like: LikeUses, member: int, grads: Grads) -> None:
+        """The careful way: a checkpoint is to recompute what the node saved, or a hook may write to the gradient."""
+        site, grad = like.group.sites[member], grads[0]
         if grad is None:
             return
         try:
             with self._peeking(site):
-                waiting.collect(member, grad.clone() if self.context.hooked else grad)
+                like.take_one(member, grad.clone() if self.context.hooked and like.waits else grad)
         except Exception as error:
             self._flow(site, Outcome.failed(site, self.accumulator.blame(error, site.name)))
 
@@ -183,20 +172,15 @@ class BackwardPass:
         return self.maker.peeking(self._nodes[site.place]) if self.context.packs else _AS_IS
 
     def _visit(self, site: Site, grads: Grads) -> None:
-        # A fused gradient is summed in another order, and has no graph of its own.
-        may_fuse = self._may_fuse and not torch.is_grad_enabled() and site.place not in self._grouping.sharing
+        may_fuse = not torch.is_grad_enabled() and site.place not in self._grouping.sharing
         with torch_internals.measuring():
             outcome = self._attempt(site, self._meet, Outputs(grads, self.roles.owners[site.place]), may_fuse)
             self._flow(site, outcome)
         if outcome.substitute is not None:
-            finish = functools.partial(contain, self.accumulator.fail, self._stop_substitute, site, outcome.substitute)
-            self._handles.append(self._nodes[site.place].register_hook(finish))
             outcome.substitute.start()
 
-    def _stop_substitute(self, site: Site, substitute: Substitute, *_: Grads) -> None:
-        substitute.stop()
-        if substitute.refuted is not None:
-            self.accumulator.checker.doubt(self._names_at(site), Reason(Cause.WRONG_KERNEL), substitute.refuted)
+    def _doubt_sum(self, site: Site, flag: Tensor) -> None:
+        self.accumulator.checker.doubt(self._names_at(site), Reason(Cause.WRONG_KERNEL), flag)
 
     def _meet(self, node: Any, site: Site, outputs: Outputs, may_fuse: bool) -> Outcome:
         record, given = self.roles.records[site.place], outputs.given()
@@ -214,7 +198,7 @@ class BackwardPass:
                 self.accumulator.checker.doubt(self._names_at(site), reason, flag)
         if site.role is Role.POOLED:
             return self.maker.at_pooled(node, site, outputs, self.roles.records)
-        return self.maker.at_use(node, site, outputs, may_fuse)
+        return self.maker.at_use(node, site, outputs, functools.partial(self._doubt_sum, site) if may_fuse else None)
 
     def _read_features(self, site: Site, grads: Grads) -> None:
         node, owners, grad = self._nodes[site.place], self.roles.owners[site.place], grads[0]

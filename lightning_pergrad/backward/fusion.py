@@ -6,7 +6,7 @@ gradient is the same on every run, however far the host is ahead of the device.
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,27 +15,31 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.torch_internals import hint
-from lightning_pergrad.factors import Conv, Factor, Fusable, Outer, devices
+from lightning_pergrad.factors import Conv, Factor, Outer, devices
 from lightning_pergrad.factors.factor import wide_dtype
 from lightning_pergrad.factors.outer import has_wide_result
 from lightning_pergrad.rules import Use
+from lightning_pergrad.tracing.owners import Owners
 
 _MM, _T, _CONV = torch.ops.aten.mm.default, torch.ops.aten.t.default, torch.ops.aten.convolution_backward.default
 #: The operations that have a fused form, and which input is the weight.
 _WEIGHTS = {"MmBackward0": 1, "AddmmBackward0": 2, "ConvolutionBackward0": 1}
+#: The shape, dtype and device of an output.
+Layout = tuple[Sequence[int], torch.dtype, torch.device]
 
 
-def joined_bytes(shape: Sequence[int], dtype: torch.dtype, weight: int) -> float:
-    """About what a use holds: an output gradient of `shape`, and the input that met a weight of `weight` elements."""
+def joined_bytes(layout: Layout, weight: int) -> float:
+    """About what a use holds: its output's gradient, and the input that met a weight of `weight` elements."""
+    shape, dtype, _ = layout
     inputs = weight / shape[1] ** 2 if weight else 1
     return math.prod(shape) * dtype.itemsize * (1 + inputs)
 
 
-def is_worth_joining(shape: Sequence[int], dtype: torch.dtype, device: torch.device, size: int, weight: int) -> bool:
+def is_worth_joining(layout: Layout, size: int, weight: int) -> bool:
     """Whether a use is better copied into a group than reduced, or fused, by itself."""
+    shape, dtype, device = layout
     rates, rows = devices.rates(device), math.prod(shape) // shape[1] if weight else 0
-    nbytes = joined_bytes(shape, dtype, weight)
-    return rows <= size * rates.long and rates.is_small(rows * weight, nbytes, dtype.itemsize)
+    return rows <= size * rates.long and rates.is_small(rows * weight, joined_bytes(layout, weight), dtype.itemsize)
 
 
 class Trial:
@@ -78,69 +82,80 @@ def _trial_of(_shapes: Hashable) -> Trial:
 
 
 class Substitute(TorchDispatchMode):
-    """While one node runs, answers its call for the weight gradient with `total`. Every other call goes through.
+    """While one node runs, answers its call for the weight gradient. Every other call goes through.
 
     Args:
-        trial: If the sum is not yet trusted. The library's is then computed too, and the device picks one of them.
+        answer: The gradient, or a function of the library's that gives it.
     """
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def __init__(self, grads: Tensor, factor: Fusable, total: Tensor, trial: Trial | None) -> None:
+    def __init__(self, grads: Tensor, answer: Tensor | Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self._grads, self._transposed, self._factor, self._total, self._trial = grads, None, factor, total, trial
-        #: After a trial, whether it has failed, so that the factor's norms cannot be trusted either. On the device.
-        self.refuted: Tensor | None = None
+        self._grads: Tensor | None = grads
+        self._transposed: Tensor | None = None
+        self._answer = answer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # The weight's gradient is `inputs.T @ grads` or `grads.T @ inputs`, and the input's has `grads` the other way.
+        if func is _T:
+            transposed = args[0].t()
+            if args[0] is self._grads:
+                self._transposed = transposed
+            return transposed
+        # The weight's gradient is `inputs.T @ grads` or `grads.T @ inputs`. The input's has `grads` the other way.
         if func is _MM and (args[1] is self._grads or args[0] is self._transposed):
-            return self._total if self._trial is None else self._judge(self._trial, func(*args))
+            return self._give(lambda: torch.mm(*args))
         if func is _CONV and args[0] is self._grads:
-            return self._convolution(*args)
-        result = func(*args, **(kwargs or {}))
-        if func is _T and args[0] is self._grads:
-            self._transposed = result
-        return result
+            grads, *others, (of_input, _, of_bias) = args
+            input_grad = _CONV(grads, *others, [True, False, False])[0] if of_input else None
+            bias_grad = grads.sum([0, *range(2, grads.ndim)]) if of_bias else None
+            return input_grad, self._give(lambda: _CONV(grads, *others, [False, True, False])[1]), bias_grad
+        return torch.mm(*args) if func is _MM else func(*args, **(kwargs or {}))
 
-    def _convolution(self, grads: Tensor, inputs: Tensor, weight: Tensor, *arguments: Any) -> tuple[Any, ...]:
-        *geometry, (of_input, _, of_bias) = arguments
-        input_grad = _CONV(grads, inputs, weight, *geometry, [True, False, False])[0] if of_input else None
-        bias_grad = grads.sum([0, *range(2, grads.ndim)]) if of_bias else None
-        if self._trial is None:
-            return input_grad, self._total, bias_grad
-        theirs = _CONV(grads, inputs, weight, *geometry, [False, True, False])[1]
-        return input_grad, self._judge(self._trial, theirs), bias_grad
-
-    def _judge(self, trial: Trial, theirs: Tensor) -> Tensor:
-        try:
-            with torch_internals.measuring():
-                verdict = trial.compare(self._total, theirs, self._factor.sq_norms())
-                self.refuted = verdict < 0
-                return torch.where(verdict > 0, self._total, theirs, out=self._total)
-        except Exception:
-            devices.distrust(*self._factor.tensors())
-            return theirs
+    def _give(self, library: Callable[[], Tensor]) -> Tensor:
+        self._grads = self._transposed = None  # A later product with the gradient is that of someone's hook.
+        return self._answer(library()) if callable(self._answer) else self._answer
 
     def start(self) -> None:
-        # If the node raises, autograd restores the thread's stack of modes by itself.
+        """Call this from the node's hook. Autograd restores the thread's stack of modes once the node has run."""
         torch_internals.push_dispatch_mode(self)
 
-    def stop(self) -> None:
-        """Autograd copies a gradient that someone else still holds, so let go of everything."""
-        torch_internals.pop_dispatch_mode(None)
-        del self._grads, self._transposed, self._factor, self._total
 
-
-def fuse(use: Use, factor: Factor) -> Substitute | None:
-    """Where forming `factor`'s gradients is the quickest way to their norms, do it now and keep their sum."""
-    if not isinstance(factor, Outer | Conv) or not _may_fuse(use):
+def fusable_input(operation: str, owners: Owners, layout: Layout, size: int, weight: int) -> int | None:
+    """Which input of a use is a weight that may be fused, if any. `layout` is that of the use's output."""
+    shape, dtype, device = layout
+    if operation not in _WEIGHTS or not owners.complete or not has_wide_result(dtype, device):
         return None
-    if use.grad_output.is_cpu:
+    # A compiled graph has no way to compare with the library first, and other accelerators are not modelled.
+    if device.type not in (("cpu",) if devices.is_for_compiler() else ("cpu", "cuda", "meta")):
+        return None
+    if torch.are_deterministic_algorithms_enabled() or math.prod(shape) <= size * shape[1]:
+        return None
+    return None if is_worth_joining(layout, size, weight) else _WEIGHTS[operation]
+
+
+def is_fusable(use: Use) -> bool:
+    grads, size, weight = use.grad_output, hint(use.size), hint(math.prod(use.shape))
+    layout = list(map(hint, grads.shape)), grads.dtype, grads.device
+    return fusable_input(use.node.name(), use.owners, layout, size, weight) == use.index
+
+
+def fuse(use: Use, factor: Factor, doubt: Callable[[Tensor], None]) -> Substitute | None:
+    """Where forming `factor`'s gradients is the quickest way to their norms, do it now and keep their sum.
+
+    Args:
+        doubt: Given a flag on the device, which is true if the sum, and so the norms, turn out to be wrong.
+    """
+    grads = use.grad_output
+    if not isinstance(factor, Outer | Conv):
+        return None
+    if grads.is_cpu:
         total = _total(use, factor)
-        return None if total is None else Substitute(use.grad_output, factor, total, None)
+        return None if total is None else Substitute(grads, total)
+    if type(grads) is not Tensor:
+        return None
     trial = _trial_for(factor)
     if trial.verdict < 0:
         devices.distrust(*factor.tensors())
@@ -149,7 +164,9 @@ def fuse(use: Use, factor: Factor) -> Substitute | None:
     except Exception:  # The other methods may still work. For one thing, they need less memory.
         devices.distrust(*factor.tensors())
         return None
-    return None if total is None else Substitute(use.grad_output, factor, total, None if trial.verdict else trial)
+    if total is None:
+        return None
+    return Substitute(grads, total if trial.verdict else functools.partial(_judge, trial, factor, doubt, total))
 
 
 def _total(use: Use, factor: Outer | Conv) -> Tensor | None:
@@ -166,20 +183,20 @@ def _total(use: Use, factor: Outer | Conv) -> Tensor | None:
     return torch.empty_like(use.saved("weight")).copy_(total)
 
 
-def _may_fuse(use: Use) -> bool:
-    grads = use.grad_output
-    if _WEIGHTS.get(use.node.name()) != use.index or not use.owners.complete or not has_wide_result(grads):
-        return False
-    # A compiled graph has no way to compare with the library first, and only these devices are modelled.
-    is_plain = (grads.is_cuda or grads.is_meta) and type(grads) is Tensor and not devices.is_for_compiler()
-    if not (grads.is_cpu or is_plain):
-        return False
-    shape, size, weight = list(map(hint, grads.shape)), hint(use.size), hint(math.prod(use.shape))
-    return math.prod(shape) > size * shape[1] and not is_worth_joining(shape, grads.dtype, grads.device, size, weight)
-
-
 def _trial_for(factor: Outer | Conv) -> Trial:
     layouts = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in factor.tensors()]
     trial = _trial_of((*layouts, factor.geometry if isinstance(factor, Conv) else None))
     trial.refresh()
     return trial
+
+
+def _judge(trial: Trial, factor: Factor, doubt: Callable[[Tensor], None], ours: Tensor, theirs: Tensor) -> Tensor:
+    """Until the host knows the verdict, both gradients are computed and the device picks one."""
+    try:
+        with torch_internals.measuring():
+            verdict = trial.compare(ours, theirs, factor.sq_norms())
+            doubt(verdict < 0)
+            return torch.where(verdict > 0, ours, theirs, out=ours)
+    except Exception:
+        devices.distrust(*factor.tensors())
+        return theirs

@@ -88,8 +88,8 @@ class Handover:
         accumulator.note_dtype(outline.dtype)
         if spare:
             table = self.unpack(outline.table)
-            accumulator.expect(spare)
-            accumulator.add_norms(names, [table[: len(names)].flatten()], outline.dtype)
+            accumulator.expect(spare, outline.dtype)
+            accumulator.add_norms(names, [table[: len(names)].flatten()])
             held = [name for name, factor in spare.items() if factor is not None]
             accumulator.spare(held, self._tensors, lambda name: self.unpack(spare[name]))
             for diagonal, position in enumerate(outline.by_gram if checks else (), len(names)):

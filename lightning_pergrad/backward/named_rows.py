@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.factors import squared_norm
 from lightning_pergrad.factors.devices import index_of, rates
-from lightning_pergrad.factors.factor import is_short, join, row_sq_norms, wide_dtype
+from lightning_pergrad.factors.factor import is_short, join, row_sq_norms, sq_lengths, wide_dtype
 
 _LAYOUT = operator.attrgetter("shape", "dtype", "device", "layout")
 #: From this many small tensors of one shape on, copying them costs the host less than making a norm for each.
@@ -114,7 +114,7 @@ def _in_one_launch(tensors: list[Tensor]) -> Tensor:
 
 
 def _by_rows(tensors: list[Tensor]) -> Tensor:
-    return row_sq_norms(join(tensors))
+    return sq_lengths(join(tensors))
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:

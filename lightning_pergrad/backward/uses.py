@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.backward.fallback import Peek, PerExampleFallback
-from lightning_pergrad.backward.fusion import Substitute, fuse
+from lightning_pergrad.backward.fusion import Substitute, fuse, is_fusable
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable
-from lightning_pergrad.factors import Dense, Factor, RankOne, combine
+from lightning_pergrad.factors import Dense, Factor, Fusable, RankOne, combine
 from lightning_pergrad.factors.devices import on_device
 from lightning_pergrad.plan.plan import Route, Site
 from lightning_pergrad.rules import CHAINS, RULES, Decline, Link, Use
@@ -47,8 +47,8 @@ class FactorMaker:
     fallback: bool
     peeking: Peek
 
-    def at_use(self, node: Any, site: Site, outputs: Outputs, may_fuse: bool) -> Outcome:
-        """The factors of a node whose outputs belong to examples."""
+    def at_use(self, node: Any, site: Site, outputs: Outputs, doubt: Callable[[Tensor], None] | None) -> Outcome:
+        """The factors of a node whose outputs belong to examples. With a `doubt` for `fuse`, it may be fused."""
         outcome, excuse, left = Outcome(), "it has no rule", site.routes
         rule, first = RULES.get(site.function) or RULES.get(site.name), 0  # type: ignore[arg-type]
         if len(outputs.grads) > 1 and (given := list(outputs.given())) != [0]:
@@ -62,8 +62,8 @@ class FactorMaker:
                 except Decline as reason:
                     excuse = str(reason)
                     continue
-                if may_fuse and is_ours and outcome.substitute is None:
-                    outcome.substitute = fuse(use, factor)
+                if doubt is not None and is_ours and isinstance(factor, Fusable) and is_fusable(use):
+                    outcome.substitute = fuse(use, factor, doubt)
                 outcome.results[route.input] = factor
             left = () if len(outcome.results) == len(left) else _unserved(site, outcome)
         if left:

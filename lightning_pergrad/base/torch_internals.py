@@ -36,6 +36,7 @@ def _private(path: str) -> Any:
 push_dispatch_mode = _private("torch:_C._push_on_torch_dispatch_stack")
 pop_dispatch_mode = _private("torch:_C._pop_torch_dispatch_stack")
 dispatch_modes = _private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+BaseDispatchMode = _private("torch.utils._python_dispatch:BaseTorchDispatchMode")
 without_dispatch_modes = _private("torch:_C._DisableTorchDispatch")
 count_dispatch_modes = _private("torch:_C._len_torch_dispatch_stack")
 push_function_mode = _private("torch:_C._push_on_torch_function_stack")
@@ -101,16 +102,28 @@ def check_questions() -> None:
         after_reduction(lambda: order.append("last"))
         at_end_of_pass(lambda: order.append("first"))
 
-    hooks_before = RemovableHandle.next_id
+    hooks_before, collected = RemovableHandle.next_id, dict[int, Any]()
     total.register_hook(ask)
-    collect_gradients([total.grad_fn], collected := dict[int, Any]())
+    hook_outputs([total.grad_fn], collected.__setitem__)
     total.backward(inputs=[used], retain_graph=True)
     answers["the hooks of a node's output"] = isinstance(collected.get(0), Tensor)
     answers["the end of a pass"] = order == ["first", "last"]
     answers["new hooks"] = RemovableHandle.next_id > hooks_before
+    answers["a mode that a node's hook pushes"] = _modes_end_with_their_node()
     for question, is_right in answers.items():
         if not is_right:
             raise RuntimeError(f"torch answers wrongly about {question}")
+
+
+def _modes_end_with_their_node() -> bool:
+    leaf, before, seen = torch.ones((), requires_grad=True), count_dispatch_modes(), list[int]()
+    leaf.register_hook(lambda _: seen.append(count_dispatch_modes()))
+    output = leaf.clone()
+    output.register_hook(lambda _: push_dispatch_mode(BaseDispatchMode()))
+    output.backward()
+    while count_dispatch_modes() > before:
+        pop_dispatch_mode(None)
+    return seen == [before]
 
 
 def describe_lack(library: str, names: list[str]) -> str:
@@ -155,14 +168,14 @@ def output_layouts(nodes: Iterable[Any]) -> Iterator[tuple[list[int], torch.dtyp
     return map(operator.attrgetter("shape", "dtype", "device"), firsts)
 
 
-def collect_gradients(nodes: Iterable[Any], into: dict[int, Any]) -> None:
-    """When the `k`th node is about to run, have the gradient of its first output stored as `into[k]`.
+def hook_outputs(nodes: Iterable[Any], hook: Callable[[int, Any], None]) -> None:
+    """When the `k`th node is about to run, call `hook` with `k` and the gradient of its first output.
 
-    These hooks cost a third of `register_prehook`'s, and run no Python. They last as long as their nodes.
+    These hooks cost a third of `register_prehook`'s. They cannot be removed, and go with their nodes.
     """
     carrier = torch.empty(0, device="cpu")
     for k, node in enumerate(nodes):
-        carrier._backward_hooks = {0: functools.partial(operator.setitem, into, k)}
+        carrier._backward_hooks = {0: functools.partial(hook, k)}
         node._register_hook_dict(carrier)
 
 

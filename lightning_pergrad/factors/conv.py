@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_pergrad.base.torch_internals import hint
 from lightning_pergrad.factors import costs
 from lightning_pergrad.factors.devices import HALF, rates, with_triton
-from lightning_pergrad.factors.factor import Fusable, add_up, join, spans, widen
+from lightning_pergrad.factors.factor import Fusable, add_up, join, spans, sq_lengths, widen
 from lightning_pergrad.factors.outer import Outer, product
 
 
@@ -118,7 +118,7 @@ class Conv(Fusable):
         return join([self._patches(examples).sq_norms() for examples in self.chunks()])
 
     def careful_sq_norms(self) -> Tensor | None:
-        return self.formed()[0] if self._by_patches else super().careful_sq_norms()
+        return sq_lengths(self.formed()[0]) if self._by_patches else super().careful_sq_norms()
 
     def fuse(self) -> Tensor | None:
         # The library rounds each example's gradient of a depthwise weight to half precision.

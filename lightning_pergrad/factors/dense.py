@@ -1,5 +1,6 @@
 """Factors with no structure to exploit beyond their size."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -39,9 +40,12 @@ class Summed(Factor):
     """
 
     def __init__(self, dims: tuple[int, ...], *terms: Tensor) -> None:
-        self.dims, self.terms, shape = dims, terms, terms[0].shape
-        self.size, self.device = shape[0], terms[0].device
-        self.numel = math.prod([size for dim, size in enumerate(shape) if dim and dim not in dims])
+        self.dims, self.terms = dims, terms
+        self.size, self.device = terms[0].shape[0], terms[0].device
+
+    @functools.cached_property
+    def numel(self) -> int:  # type: ignore[override]
+        return math.prod([size for dim, size in enumerate(self.terms[0].shape) if dim and dim not in self.dims])
 
     def dense(self, examples: slice) -> Tensor:
         grads, *others = self.terms if examples.stop is None else [term[examples] for term in self.terms]
@@ -57,6 +61,9 @@ class Summed(Factor):
     def sq_norms(self) -> Tensor:
         return row_sq_norms(self.dense(slice(None)))
 
+    def condensed(self) -> Tensor | None:
+        return self.dense(slice(None)) if self.dims else None
+
     def sq_terms(self, alone: bool) -> Tensor:
         return squared_norm(self.terms[0]) if len(self.terms) == 1 else super().sq_terms(alone)
 
@@ -71,7 +78,7 @@ class Summed(Factor):
         sums = grads.sum(self.dims, keepdim=is_late, dtype=wide_dtype(grads)) if self.dims else widen(grads)
         if is_late:
             sums = sums.mul_(rstd)
-        return sums if sums.ndim == 2 else sums.reshape(sums.shape[0], self.numel)
+        return sums if sums.ndim == 2 else sums.reshape(sums.shape[0], -1)
 
     def tensors(self) -> tuple[Tensor, ...]:
         return self.terms

@@ -54,6 +54,11 @@ def row_sq_norms(rows: Tensor) -> Tensor:
     return runs if whole == width else runs + row_sq_norms(rows[..., whole:])
 
 
+def sq_lengths(condensed: Tensor) -> Tensor:
+    """The squared norms of the gradients that `Factor.condensed` stands for."""
+    return condensed.square() if condensed.ndim == 1 else row_sq_norms(condensed)
+
+
 def squared_norm(tensor: Tensor) -> Tensor:
     """The squared norm of a whole tensor, dense or sparse."""
     if tensor.is_sparse:
@@ -124,6 +129,10 @@ class Factor(ABC):
         """Each gradient's squared norm, `[size]`."""
         return join([row_sq_norms(self.dense(examples)) for examples in self.chunks()])
 
+    def condensed(self) -> Tensor | None:
+        """A small, new tensor whose rows have the gradients' norms, if one is at hand. Many are reduced at once."""
+        return None
+
     def careful_sq_norms(self) -> Tensor | None:
         """The same by a method that survives terms that cancel, or `None` if `sq_norms` is one."""
         return None
@@ -159,7 +168,7 @@ class Factor(ABC):
 class Fusable(Factor):
     """Has two ways to its norms: through Gram matrices, or by forming the gradients, which gives their sum too."""
 
-    #: The squared norms, once `fuse` has found them.
+    #: The condensed gradients, once `fuse` has formed them.
     known: Tensor | None = None
 
     @abstractmethod
@@ -175,33 +184,38 @@ class Fusable(Factor):
         """The squared norms, without forming the gradients."""
 
     def formed(self, summed: torch.dtype | None = None) -> tuple[Tensor, ...]:
-        """The squared norms, from a chunk of gradients at a time, and with a dtype their sum, rounded to it once."""
+        """Form and condense a chunk of gradients at a time. With a dtype, also give their sum, rounded to it once."""
         norms, total = [], None
         for examples in self.chunks():
             block = self.dense(examples)
-            norms.append(row_sq_norms(block))
+            norms.append(row_norms(block))
             if summed:
-                part = block[0] if hint(block.shape[0]) == 1 else block.sum(0)
+                part = block.sum(0) if hint(block.shape[0]) > 1 else block[0]
                 total = part if total is None else total.add_(part)
-        return (join(norms),) if total is None else (join(norms), total.to(summed))
+        if total is None:
+            return (join(norms),)
+        return join(norms), total if total.dtype == summed else total.to(summed)
+
+    def condensed(self) -> Tensor | None:
+        return self.known
 
     def sq_norms(self) -> Tensor:
         if self.known is not None:
-            return self.known
+            return sq_lengths(self.known)
         choice = costs.choose(self.sizes(), False, False)
-        return self.by_gram(choice.bands) if choice.method is Method.GRAM else self.formed()[0]
+        return self.by_gram(choice.bands) if choice.method is Method.GRAM else sq_lengths(self.formed()[0])
 
     def careful_sq_norms(self) -> Tensor | None:
         by_gram = self.known is None and costs.choose(self.sizes(), False, False).method is Method.GRAM
-        return self.formed()[0] if by_gram or self.kernel_arguments() else None
+        return sq_lengths(self.formed()[0]) if by_gram or self.kernel_arguments() else None
 
     def fuse(self) -> Tensor | None:
         """If it is the quickest method, form the gradients once: remember their norms and return their sum."""
         arguments, dtype = self.kernel_arguments(), self.tensors()[0].dtype
-        by_kernel = arguments is not None and has_kernel("sq_norms_and_sum", *arguments)
+        by_kernel = arguments is not None and has_kernel("condense_and_sum", *arguments)
         if costs.choose(self.sizes(), by_kernel, True).method is not Method.FUSED:
             return None
-        found = with_triton("sq_norms_and_sum", *arguments) if arguments and by_kernel else self.formed(dtype)
+        found = with_triton("condense_and_sum", *arguments) if arguments and by_kernel else self.formed(dtype)
         if found is None:  # Either the kernel has failed at these shapes, or Triton has turned out to be missing.
             return self.fuse() if is_trusted(*self.tensors()) else None
         self.known, total = found

@@ -18,11 +18,9 @@ _FEW = 8
 _BAND = 256
 
 
-def has_wide_result(tensor: Tensor) -> bool:
-    """Whether products of matrices like this one come out in at least single precision."""
-    if tensor.dtype not in HALF:
-        return True
-    return (tensor.is_cuda or tensor.is_meta) and has_wide_products(tensor.device, tensor.dtype)
+def has_wide_result(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether products of such matrices come out in at least single precision."""
+    return dtype not in HALF or (device.type in ("cuda", "meta") and has_wide_products(device, dtype))
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -30,7 +28,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != b.dtype:
         dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(dtype), b.to(dtype)
-    if a.dtype in HALF and has_wide_result(a):
+    if a.dtype in HALF and has_wide_result(a.dtype, a.device):
         try:
             return torch.ops.aten.bmm.dtype(a, b, torch.float32)  # type: ignore[no-any-return]
         except TypeError:  # Torch's flop counter cannot take the third argument.
@@ -120,7 +118,7 @@ class Outer(Fusable):
             norms.append(found[0])
             if summed:
                 total[:, band] = found[1].view(self.groups, -1, self.width)
-        return torch.stack(norms).sum(0), total
+        return torch.stack(norms, 1), total
 
     def _is_doubled(self) -> bool:
         return hint(self.positions) <= _FEW and self.left.dtype == torch.float32 and self.device.type != "mps"

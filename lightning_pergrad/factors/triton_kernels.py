@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lightning_pergrad.factors import costs
 from lightning_pergrad.factors.costs import GRAM_TILE
+from lightning_pergrad.factors.factor import row_sq_norms
 
 #: A program of `summed_products` takes this many positions.
 _SPAN = 256
@@ -28,7 +29,7 @@ def formed_kernel(
     SIDE: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr,
     SUMMED: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
-    """Forms one tile of the gradients of `run` examples in registers, and stores their squared norms and their sum.
+    """Forms one tile of the gradients of `run` examples in registers, and stores their norms and their sum.
 
     With a `SIDE`, `right` is a convolution's input, and the tile is at one offset of a square kernel.
     """
@@ -56,7 +57,7 @@ def formed_kernel(
         gradient = tl.dot(tl.trans(a), b, gradient)
         if turn % steps == steps - 1:
             place = (own * tl.num_programs(1) + offset) * tl.num_programs(0) + tile
-            tl.store(norms + place, tl.sum(tl.sum(gradient * gradient, 1)))
+            tl.store(norms + place, tl.sqrt_rn(tl.sum(tl.sum(gradient * gradient, 1))))
             if SUMMED:
                 total += gradient
             gradient = tl.zeros((M, N), tl.float32)
@@ -161,11 +162,11 @@ def _form(left: Tensor, right: Tensor, conv: Any, summed: bool) -> tuple[Tensor,
     layout = size, run, positions, height, width, *left.stride(), *right.stride(), *geometry
     warps = 8 if rows * columns >= 64 * 128 else 4
     _launch(formed_kernel, grid, left, right, norms, sums, *layout, summed, rows, columns, step, warps=warps)
-    return norms.sum(1), sums
+    return norms, sums
 
 
-def sq_norms_and_sum(left: Tensor, right: Tensor, conv: Any = None) -> tuple[Tensor, Tensor]:
-    """The squared norms of the gradients, and their sum. That of a convolution has its channels last."""
+def condense_and_sum(left: Tensor, right: Tensor, conv: Any = None) -> tuple[Tensor, Tensor]:
+    """The norms of each gradient's tiles, and the gradients' sum. That of a convolution has its channels last."""
     norms, sums = _form(left, right, conv, summed=True)
     total = sums[0] if len(sums) == 1 else sums.sum(0).to(left.dtype)
     return norms, total if conv is None else total.view(len(total), *conv.weight[2:], -1).permute(0, 3, 1, 2)
@@ -173,14 +174,14 @@ def sq_norms_and_sum(left: Tensor, right: Tensor, conv: Any = None) -> tuple[Ten
 
 def conv_sq_norms(grads: Tensor, inputs: Tensor, conv: Any) -> Tensor:
     """The squared norm of each example's gradient, for a plain, square convolution in two dimensions."""
-    return _form(grads, inputs, conv, summed=False)[0]
+    return row_sq_norms(_form(grads, inputs, conv, summed=False)[0])
 
 
 def outer_sq_norms(left: Tensor, right: Tensor) -> Tensor:
     """For `[B, T, p]` and `[B, T, d]`, the squared norm of each `left[i].mT @ right[i]`."""
     (size, positions, height), width = left.shape, right.shape[2]
     if costs.choose(_sizes(left, width), True, False).method is costs.Method.FORMED:
-        return _form(left, right, None, summed=False)[0]
+        return row_sq_norms(_form(left, right, None, summed=False)[0])
     _check_limits(left, right)
     bands = math.ceil(positions / GRAM_TILE)
     out = left.new_empty(size, bands * (bands + 1) // 2, dtype=torch.float32)

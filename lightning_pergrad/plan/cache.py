@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from lightning_pergrad.plan.grouping import Grouping, group_uses
+from lightning_pergrad.plan.grouping import Grouping, group_uses, leaf_shapes
 from lightning_pergrad.plan.plan import Plan, make_plan
 from lightning_pergrad.plan.roles import Roles, assign_roles
 from lightning_pergrad.plan.terms import TermPlan, plan_terms
@@ -50,7 +50,7 @@ class PlanCache:
         """Steps of equal `signature` have equal `records`, which are then not read. `None` is equal to none."""
         entry = self._entries.pop(graph.fingerprint, None) or self._make_room(_Entry(Topology(graph)))
         self._entries[graph.fingerprint] = entry
-        key = signature, graph.roots
+        key = signature, graph.roots, leaf_shapes(graph)
         if (analysis := entry.analyses.get(key)) is not None and analysis.grouping.is_current:
             return analysis
         roles = assign_roles(entry.topology, graph, records())

@@ -7,15 +7,30 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_pergrad.base import torch_internals
+from lightning_pergrad.factors import Factor, permute
 from lightning_pergrad.plan.plan import WEIGHTED, Plan, Route, Site
 from lightning_pergrad.plan.roles import Role, Roles
+from lightning_pergrad.plan.topology import Graph
 from lightning_pergrad.rules.use import NEEDS, RULES, Rule, Use
+
+
+class ParameterInput(NamedTuple):
+    """An input of an operation that is a parameter, or the transpose of one."""
+
+    position: int
+    shape: tuple[int, ...]
+    transposed: bool
+
+    def to_parameter(self, factor: Factor) -> Factor:
+        """The parameter's factor, from this input's."""
+        return permute(factor, self.shape, range(len(self.shape))[::-1]) if self.transposed else factor
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +41,7 @@ class Group:
     sites: tuple[Site, ...]
     parameters: tuple[tuple[str, ...], ...]
     rule: Callable[[Use], Any]
-    #: The inputs that are parameters, with their shapes and whether each is its parameter's transpose.
-    inputs: tuple[tuple[int, tuple[int, ...], bool], ...]
+    inputs: tuple[ParameterInput, ...]
     #: The number of elements of the weight, if the operation is a product with one.
     weight: int
     #: The names of the saved tensors that have the output's rows, and of those that serve all rows.
@@ -52,11 +66,12 @@ class Group:
         sites, parameters = tuple([self.sites[k] for k in members]), tuple([self.parameters[k] for k in members])
         return dataclasses.replace(self, sites=sites, parameters=parameters)
 
-    def can_join(self, row_dims: int, ndim: int) -> bool:
-        """Whether the examples share the parameters, if the output's first `row_dims` dimensions count rows."""
-        if not NEEDS[self.rule].broadcasts:
-            return row_dims == 1
-        return all(math.prod(shape[: max(0, len(shape) - ndim + row_dims)]) == 1 for _, shape, _ in self.inputs)
+    def can_join(self, dims: tuple[int, ...], ndim: int) -> bool:
+        """Whether the examples share the parameters, if the output's owners change along these of its dimensions."""
+        if not dims or not NEEDS[self.rule].broadcasts:
+            return dims == (0,)
+        features = ndim - 1 - dims[-1]
+        return all(math.prod(each.shape[::-1][features:]) == 1 for each in self.inputs)
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,15 @@ class Grouping:
     def is_current(self) -> bool:
         """Whether the rules are still the ones that are registered."""
         return all(RULES.get(name) is rule for name, rule in self.rules.items())
+
+
+def leaf_shapes(graph: Graph) -> Hashable:
+    """Models that differ only in their widths share a plan, but not a grouping."""
+    leaves = list(map(graph.nodes.__getitem__, graph.leaves))
+    try:
+        return tuple(map(operator.attrgetter("variable.shape"), leaves))
+    except AttributeError:  # FSDP's gathered views count as leaves, though they are none.
+        return tuple(torch_internals.output_shape(node, 0) for node in leaves)
 
 
 def group_uses(plan: Plan, roles: Roles, nodes: Sequence[Any]) -> Grouping:
@@ -113,8 +137,8 @@ def _ends_alone(route: Route, plan: Plan) -> bool:
     return plan.sites[route.place].expected == 1 and isinstance(plan.leaves.get(route.place), str)
 
 
-def _inputs(site: Site, node: Any) -> tuple[tuple[int, tuple[int, ...], bool], ...]:
-    return tuple([(r.input, torch_internals.input_shape(node, r.input), r.transposed) for r in site.routes])
+def _inputs(site: Site, node: Any) -> tuple[ParameterInput, ...]:
+    return tuple(ParameterInput(r.input, torch_internals.input_shape(node, r.input), r.transposed) for r in site.routes)
 
 
 def _make_group(sites: list[Site], plan: Plan, node: Any) -> Group:

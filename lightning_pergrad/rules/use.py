@@ -122,6 +122,8 @@ class Use:
             times: What the terms are still to be multiplied by: a tensor, or a norm's input, `rstd` and `mean`.
         """
         shape, sizes, size = self.shape if shape is None else shape, terms.shape, self.size
+        if self.owners.in_order == size and len(sizes) == 2 and sizes[1:] == shape and sizes[0] > size and not times:
+            return Summed((1,), terms.view(size, -1, sizes[1]))  # A linear layer's bias, which is worth a short way.
         target = [*[1] * (len(sizes) - len(shape)), *shape]
         if self.owners.in_order == size and target[0] == 1:
             parts = [terms, *[_with_rows(other, sizes) for other in times]]

@@ -42,7 +42,7 @@ def nothing_is_known_of_any_shape(monkeypatch):
 
 
 def without_triton():
-    devices._broken_kernels.update({"sq_norms_and_sum", "outer_sq_norms", "conv_sq_norms", "summed_products"})
+    devices._broken_kernels.update({"condense_and_sum", "outer_sq_norms", "conv_sq_norms", "summed_products"})
 
 
 def tied(width, length):
@@ -121,6 +121,15 @@ def test_a_weight_with_two_products_keeps_the_librarys_gradient():
     want = plain_gradients(model, x)
     oracle.assert_norms(model, (x,), losses)
     assert torch.equal(model.a.weight.grad, want["a.weight"])
+
+
+def test_a_hook_on_a_fused_node_gets_its_own_product():
+    layer, x, seen = nn.Linear(64, 64), randn(3, 512, 64), []
+    with capture(layer, x) as step:
+        output = layer(x.flatten(0, 1))
+        output.grad_fn.register_hook(lambda _, grads: seen.append(torch.ones(1, 3 * 512) @ grads[0]))
+        step.backward(output.sin().sum())
+    oracle.assert_close(seen[0][0], layer.bias.grad)
 
 
 def test_a_weight_that_is_formed_in_bands_of_rows():

@@ -9,7 +9,7 @@ from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pergrad import capture
-from lightning_pergrad.backward.reducers import GroupedReducer
+from lightning_pergrad.backward.reducers import LikeUses
 from lightning_pergrad.factors import costs
 from lightning_pergrad.rules import rows
 from tests import oracle
@@ -25,10 +25,9 @@ def stack(depth=3, width=4):
 @pytest.fixture
 def reduced(monkeypatch):
     """The number of uses in each reduction."""
-    counts, reduce = [], GroupedReducer._reduce
-    monkeypatch.setattr(
-        GroupedReducer, "_reduce", lambda self, uses: [counts.append(len(uses.grads)), reduce(self, uses)]
-    )
+    counts, joined, one = [], LikeUses._reduce_joined, LikeUses._reduce_one
+    monkeypatch.setattr(LikeUses, "_reduce_joined", lambda *args: [counts.append(len(args[1].grads)), joined(*args)])
+    monkeypatch.setattr(LikeUses, "_reduce_one", lambda *args: [counts.append(1), one(*args)])
     return counts
 
 
@@ -62,6 +61,15 @@ def test_uses_that_were_alike_by_chance_are_told_apart(reduced):
     assert settle(model, (randn(4, 3, 4), randn(4, 6, 4)), reduced) == [2, 2, 2, 2]
 
 
+def test_models_of_one_form_and_other_shapes_take_turns():
+    def model(*kernels):
+        return nn.Sequential(*(nn.Conv1d(4, 4, kernel, 2, 1) for kernel in kernels))
+
+    models = model(3, 3), model(4, 4), model(3, 4)
+    for each in models * 4:
+        assert_norms(each, (randn(4, 4, 8),))
+
+
 def test_a_parameter_with_a_hook_leaves_the_rest_of_its_group_together(reduced):
     model = stack()
     model[2].weight.register_hook(lambda _: None)
@@ -70,7 +78,7 @@ def test_a_parameter_with_a_hook_leaves_the_rest_of_its_group_together(reduced):
 
 def test_scales_whose_other_side_was_broadcast(reduced):
     model = Net(lambda m, x: x[..., :1] * m.a + x.sin() * m.b + x.cos() * m.c, a=randn(4), b=randn(4), c=randn(4))
-    assert settle(model, (randn(4, 3, 4),), reduced) == [1, 1, 1, 3]
+    assert settle(model, (randn(4, 3, 4),), reduced) == [1, 1, 1]
 
 
 def test_what_waits_stays_within_its_budget(reduced, monkeypatch):

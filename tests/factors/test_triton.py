@@ -23,11 +23,11 @@ def check_kernels(device, dtype):
         return torch.randn(shape, device=device).to(dtype)
 
     def check_fused(want, *arguments):
-        norms, total = kernels.sq_norms_and_sum(*arguments)
-        assert_close(norms, want.flatten(1).square().sum(1))
+        norms, total = kernels.condense_and_sum(*arguments)
+        assert_close(norms.square().sum(1), want.flatten(1).square().sum(1))
         # The sum is in single precision, and is rounded once.
         torch.testing.assert_close(total, want.sum(0).to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-3)
-        assert torch.equal(total, kernels.sq_norms_and_sum(*arguments)[1])
+        assert torch.equal(total, kernels.condense_and_sum(*arguments)[1])
 
     for positions, height, width in [(150, 45, 9), (70, 700, 900), (1, 20, 20)]:
         left, right = 1000 * randn(3, height, positions).mT, randn(positions, 3, width).transpose(0, 1)
