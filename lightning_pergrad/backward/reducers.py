@@ -35,7 +35,7 @@ class LikeUses:
         self._size = size = accumulator.size
         #: Whether they wait to be joined. If not, which input may be fused.
         self.waits, self._fusable = fusion.is_worth_joining(layout, size, group.weight), None
-        if group.weight and not self.waits and not torch.is_grad_enabled():
+        if group.weight and not self.waits:
             self._fusable = fusion.fusable_input(group.sites[0].name, owners, layout, size, group.weight)
         self._grads: dict[int, Any] = {}
         self._saved: dict[str, list[Any]] = {}
@@ -60,12 +60,13 @@ class LikeUses:
 
     def _reduce_one(self, member: int, node: Any, outputs: Outputs) -> None:
         group, accumulator, substitute = self.group, self._accumulator, None
+        fusable = None if torch.is_grad_enabled() else self._fusable  # A fused gradient has no graph of its own.
         try:
             with torch_internals.measuring():
                 for given, name in zip(group.inputs, group.parameters[member], strict=True):
                     use = Use(node, given.position, self._size, outputs, shape=given.shape)
                     factor = padded_apart(use, group.rule)
-                    if given.position == self._fusable:
+                    if given.position == fusable:
                         substitute = fusion.fuse(use, factor, functools.partial(self._doubt, name))
                     accumulator.add_plain(name, factor, given.to_parameter)
         except Exception as error:

@@ -35,9 +35,10 @@ class Conv(Fusable):
         self.numel, self.device = math.prod(geometry.weight), inputs.device
         #: The number of elements in one example's patches.
         self._unfolded = self.frames * math.prod(grads.shape[2:]) * geometry.groups * math.prod(geometry.weight[1:])
-        # The library's kernels for many groups are slow to start, and slow on a GPU and in half precision unless they
-        # are depthwise.
-        is_small = rates(self.device).is_small(0, hint(size * self._unfolded), inputs.itemsize)
+        # The library's kernels for many groups take as long to start as ten others. Unless they are depthwise, they
+        # are slow on a GPU and in half precision too.
+        speed = rates(self.device)
+        is_small = speed.seconds(0, 2 * hint(size * self._unfolded) * inputs.itemsize) <= 10 * speed.launch
         self._by_patches = geometry.weight[1] > 1 and (is_small or not inputs.is_cpu or inputs.dtype in HALF)
 
     def tensors(self) -> tuple[Tensor, ...]:
@@ -111,7 +112,7 @@ class Conv(Fusable):
         if self.known is not None or not self._by_patches:
             return super().sq_norms()
         arguments = self.kernel_arguments()
-        if arguments and costs.choose(self.sizes(), True, False).method is costs.Method.FORMED:
+        if arguments and self.choice(by_kernel=True).method is costs.Method.FORMED:
             norms: Tensor | None = with_triton("conv_sq_norms", *arguments)
             if norms is not None:
                 return norms

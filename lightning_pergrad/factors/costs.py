@@ -24,7 +24,7 @@ class Rates:
     #: The most elements that a temporary may have, and the most bytes that may wait to be joined.
     chunk: int
     waiting: int
-    #: With more positions than this, a method may add a tenth to a layer's arithmetic at most, if fusion is possible.
+    #: With more positions than this, a method that adds over a tenth to a layer's arithmetic is the last resort.
     long: float
 
     def seconds(self, multiply_adds: float, nbytes: float, itemsize: int = 2) -> float:
@@ -103,14 +103,14 @@ class Product(NamedTuple):
         library = self._multiplying(self.height * self.width * self.itemsize)
         return Choice(Method.FUSED, seconds - library, 0)
 
-    def torch_choices(self) -> list[Choice]:
+    def torch_choices(self, in_bands: bool) -> list[Choice]:
         """Torch's own products write their results in single precision, and each reduction reads them again."""
         rates, rows = self.rates, self.size * self.positions
         block = 4 * self.size * self.height * self.width
         formed = self._multiplying(block) + rates.seconds(0, block)
         choices = [Choice(Method.FORMED, formed, self.multiply_adds)]
         choices.append(self._in_place_of_library(formed + rates.seconds(0, block) + rates.launch))
-        for bands in (1, 2, 4, 8, 16):
+        for bands in (1, 2, 4, 8, 16) if in_bands else (1,):
             pairs = rows * self.positions * (bands + 1) / (2 * bands)
             read = rows * self.depth * self.itemsize * (bands + 1) / 2
             steps = 2 * bands  # Each band has two products, and then two passes over their results.
@@ -177,12 +177,12 @@ def tiling(product: Product, summed: bool) -> Tiling:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(product: Product, by_kernel: bool, may_fuse: bool) -> Choice:
+def choose(product: Product, by_kernel: bool, may_fuse: bool, in_bands: bool = True) -> Choice:
     """The quickest method."""
-    choices = product.kernel_choices() if by_kernel else product.torch_choices()
+    choices = product.kernel_choices() if by_kernel else product.torch_choices(in_bands)
     if not may_fuse:
         choices = [each for each in choices if each.method is not Method.FUSED]
-    elif product.positions > product.rates.long:
+    if product.positions > product.rates.long:
         # A layer has three products of this size: forward, and for each of its two gradients.
-        choices = [each for each in choices if each.multiply_adds <= 0.1 * 3 * product.multiply_adds]
+        choices = [each for each in choices if each.multiply_adds <= 0.1 * 3 * product.multiply_adds] or choices
     return min(choices, key=lambda each: each.seconds)

@@ -183,6 +183,10 @@ class Fusable(Factor):
     def by_gram(self, bands: int) -> Tensor:
         """The squared norms, without forming the gradients."""
 
+    def choice(self, by_kernel: bool = False, may_fuse: bool = False) -> costs.Choice:
+        """The quickest method. A compiled graph has no loop over bands."""
+        return costs.choose(self.sizes(), by_kernel, may_fuse, not is_for_compiler())
+
     def formed(self, summed: torch.dtype | None = None) -> tuple[Tensor, ...]:
         """Form and condense a chunk of gradients at a time. With a dtype, also give their sum, rounded to it once."""
         norms, total = [], None
@@ -202,18 +206,18 @@ class Fusable(Factor):
     def sq_norms(self) -> Tensor:
         if self.known is not None:
             return sq_lengths(self.known)
-        choice = costs.choose(self.sizes(), False, False)
+        choice = self.choice()
         return self.by_gram(choice.bands) if choice.method is Method.GRAM else sq_lengths(self.formed()[0])
 
     def careful_sq_norms(self) -> Tensor | None:
-        by_gram = self.known is None and costs.choose(self.sizes(), False, False).method is Method.GRAM
+        by_gram = self.known is None and self.choice().method is Method.GRAM
         return sq_lengths(self.formed()[0]) if by_gram or self.kernel_arguments() else None
 
     def fuse(self) -> Tensor | None:
         """If it is the quickest method, form the gradients once: remember their norms and return their sum."""
         arguments, dtype = self.kernel_arguments(), self.tensors()[0].dtype
         by_kernel = arguments is not None and has_kernel("condense_and_sum", *arguments)
-        if costs.choose(self.sizes(), by_kernel, True).method is not Method.FUSED:
+        if self.choice(by_kernel, may_fuse=True).method is not Method.FUSED:
             return None
         found = with_triton("condense_and_sum", *arguments) if arguments and by_kernel else self.formed(dtype)
         if found is None:  # Either the kernel has failed at these shapes, or Triton has turned out to be missing.

@@ -180,7 +180,7 @@ def conv_sq_norms(grads: Tensor, inputs: Tensor, conv: Any) -> Tensor:
 def outer_sq_norms(left: Tensor, right: Tensor) -> Tensor:
     """For `[B, T, p]` and `[B, T, d]`, the squared norm of each `left[i].mT @ right[i]`."""
     (size, positions, height), width = left.shape, right.shape[2]
-    if costs.choose(_sizes(left, width), True, False).method is costs.Method.FORMED:
+    if costs.choose(_sizes(left, width), by_kernel=True, may_fuse=False).method is costs.Method.FORMED:
         return row_sq_norms(_form(left, right, None, summed=False)[0])
     _check_limits(left, right)
     bands = math.ceil(positions / GRAM_TILE)

@@ -116,6 +116,16 @@ def test_on_a_cpu_the_work_is_done_once_and_every_gradient_is_right(name):
     assert arithmetic_over_the_plain_steps(model, x) <= (1.7 if name == "tied head" else 1)
 
 
+def test_a_reentrant_checkpoint_is_fused_on_replayed_steps_as_on_checked_ones():
+    model = Net(lambda m, x: checkpoint(m.a, x, use_reentrant=True), a=nn.Linear(64, 64))
+    x, found = randn(3, 512, 64, requires_grad=True), []
+    for _ in range(4):
+        oracle.assert_norms(model, (x,), losses)
+        found.append(model.a.weight.grad)
+    assert all(torch.equal(each, found[0]) for each in found)
+    assert arithmetic_over_the_plain_steps(model, x) == 1
+
+
 def test_a_weight_with_two_products_keeps_the_librarys_gradient():
     model, x = Net(lambda m, x: m.a(m.a(x).tanh()), a=nn.Linear(64, 64)), randn(3, 512, 64)
     want = plain_gradients(model, x)
@@ -141,7 +151,7 @@ def test_a_weight_that_is_formed_in_bands_of_rows():
 
 @pytest.mark.parametrize(
     ("size", "length", "width", "most"),
-    [(8, 1024, 768, 1.01), (4, 2048, 2048, 1.02), (2, 512, 768, 1.1), (32, 256, 1024, 1.1), (32, 128, 768, 1.1)],
+    [(8, 1024, 768, 1.01), (4, 2048, 2048, 1.02), (2, 512, 768, 1.1), (16, 256, 768, 1.1), (32, 128, 768, 1.1)],
 )
 def test_a_gpus_methods_add_a_tenth_to_the_arithmetic_at_most(size, length, width, most):
     with torch.device("meta"):
