@@ -14,9 +14,9 @@ from torch import Tensor
 
 from lightning_pergrad.backward.named_rows import NamedRows, on_one_device
 from lightning_pergrad.base.reasons import Cause, Reason
-from lightning_pergrad.factors import Dense, Factor, Scattered, squared_norm
+from lightning_pergrad.factors import Factor, Scattered, squared_norm
 from lightning_pergrad.factors.devices import HostCopy
-from lightning_pergrad.factors.factor import add_up
+from lightning_pergrad.factors.factor import add_up, spans
 from lightning_pergrad.plan.plan import Plan, Signature
 
 #: Everything is checked again at these steps of a model, and after them at every multiple of the last.
@@ -77,6 +77,13 @@ def _rounding(dtype: torch.dtype, on_gpu: bool) -> float:
     return 64 * torch.finfo(dtype).eps if dtype.itemsize > 2 and not on_gpu else tolerance(dtype, on_gpu) / 2
 
 
+def _sq_distance(a: Tensor, b: Tensor) -> Tensor:
+    """A few rows at a time, as a table's gradient may be a good part of the memory."""
+    if a.is_sparse or b.is_sparse or a.ndim < 2:
+        return squared_norm(a - b)
+    return add_up(squared_norm(a[rows] - b[rows]) for rows in spans(len(a), a.shape[1:].numel(), a.device))
+
+
 class Checker:
     """Checks the parameters of one batch. With `keeps_sums`, it keeps the small ones' sums of shares."""
 
@@ -84,7 +91,7 @@ class Checker:
         self.names: set[str] = set()
         self.sums: dict[str, Tensor] = {}
         self._keeps_sums = keeps_sums
-        self._expected: dict[str, tuple[Factor, Tensor]] = {}
+        self._expected: dict[str, tuple[Scattered | Tensor, Tensor]] = {}
         self._gaps: list[tuple[str, Tensor, Tensor]] = []
         self._claims: list[tuple[str, Finding | Reason, Tensor]] = []
 
@@ -102,13 +109,14 @@ class Checker:
     def expect(self, name: str, factor: Factor, uses: Sequence[Factor]) -> None:
         """The parameter's next gradient must be the sum of `factor`. A sparse one is summed once that is known."""
         terms = add_up(use.sq_terms(alone=len(uses) == 1) for use in uses)
-        self._expected[name] = factor if isinstance(factor, Scattered) else Dense(factor.total()[None]), terms
+        self._expected[name] = factor if isinstance(factor, Scattered) else factor.total(), terms
 
     def arrive(self, name: str, gradient: Tensor) -> None:
         if name in self._expected:
-            factor, terms = self._expected.pop(name)
-            total = factor.total_like(gradient).to(gradient.device)
-            self._gaps.append((name, squared_norm(total - gradient), terms))
+            expected, terms = self._expected.pop(name)
+            total = expected.total_like(gradient) if isinstance(expected, Scattered) else expected.view(gradient.shape)
+            total = total.to(gradient.device)
+            self._gaps.append((name, _sq_distance(total, gradient), terms))
             if self._keeps_sums and total.numel() <= _SMALL and not total.is_sparse:
                 self.sums[name] = total + self.sums.get(name, 0)
 

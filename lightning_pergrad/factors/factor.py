@@ -150,10 +150,6 @@ class Factor(ABC):
         """The sum of the gradients, `[numel]`."""
         return add_up(self.dense(examples).sum(0) for examples in self.chunks())
 
-    def total_like(self, gradient: Tensor) -> Tensor:
-        """That sum in the shape of `gradient`, and sparse if that is and the factor allows."""
-        return self.total().view(gradient.shape)
-
     def gram(self) -> Tensor:
         """The dot products of all pairs of gradients, `[size, size]`."""
         return torch.stack([self.dots(row) for examples in self.chunks() for row in self.dense(examples)])

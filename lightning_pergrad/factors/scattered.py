@@ -53,8 +53,9 @@ class Scattered(Factor):
         return _add_rows(self.rows.reshape(1, -1), self.values.flatten(0, 1)[None], self.height).flatten()
 
     def total_like(self, gradient: Tensor) -> Tensor:
+        """That sum in the shape of `gradient`, and sparse if that is."""
         if not gradient.is_sparse or gradient.shape != (self.height, self.width):
-            return super().total_like(gradient)
+            return self.total().view(gradient.shape)
         rows, values = self.rows.reshape(1, -1), widen(self.values).flatten(0, 1)
         return torch.sparse_coo_tensor(rows, values, gradient.shape, check_invariants=False)
 
