@@ -54,6 +54,8 @@ def infer_bound(call: Call, bound: BoundCall) -> tuple[Label | None, ...]:
     if name == "arange":
         counts = bound.get("start") in (None, 0) and bound.get("step") in (None, 1)
         return (label(ramp=counts),)
+    if name == "add" and not bound.written and _shifts_a_ramp_by_nothing(bound):
+        return (label(ramp=True),)
     if name in _BLANK:
         bound.inputs.clear()
     elif name in _OVERWRITES and bound.written:
@@ -113,6 +115,14 @@ def infer_apart(sources: list[tuple[Label, Owners]], old: Label, geometry: Geome
     origins = any(known.foreign for known in labels), any(known.noise for known in labels)
     layout, sampled = write(old.layout, nbytes, geometry, owners), any(known.sampled for known in labels)
     return label(layout, coupled, lost if owners.shared else None, *origins, sampled=sampled)
+
+
+def _shifts_a_ramp_by_nothing(bound: BoundCall) -> bool:
+    """Attention masks are indexed by `arange(n) + offset`, and reading that index would wait for the device."""
+    source = bound["self"]
+    if not isinstance(source, Argument) or bound["other"] != 0 or not source.operand.label.ramp:
+        return False
+    return source.ndim == 1 and source.operand.geometry.fills(source.operand.nbytes)
 
 
 def _keeps_its_owners(target: Argument, sources: list[Argument]) -> bool:

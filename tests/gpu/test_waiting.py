@@ -48,9 +48,13 @@ def convolutions():
 
 
 def gpt2():
+    def forward(m, tokens):
+        """The mask begins with a position that is no example's, as in prompt tuning."""
+        mask = torch.cat([torch.ones_like(tokens[:, :1]), tokens[:, 1:] > 3], 1)
+        return m.gpt2(tokens, attention_mask=mask).logits.mT
+
     config = transformers.GPT2Config(vocab_size=30, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
-    net = Net(lambda m, x: m.gpt2(x).logits.mT, gpt2=transformers.GPT2LMHeadModel(config))
-    return net, *randint(30, (2, 200, 6))
+    return Net(forward, gpt2=transformers.GPT2LMHeadModel(config)), *randint(30, (2, 200, 6))
 
 
 def lstm():

@@ -253,6 +253,14 @@ def cudnn_ctc_loss(log_probs, targets, input_lengths, target_lengths, *_):
 
 
 kernel("_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor")(lambda *_: False)
+
+
+@kernel("histc")
+def histogram(x, bins=100, lowest=0, highest=0):
+    """CUDA's also takes integers, and mixtures of experts count their tokens so."""
+    return torch.histc(x.double(), bins, lowest, highest).to(x.dtype)
+
+
 kernel("record_stream")(lambda tensor, stream: None)
 
 

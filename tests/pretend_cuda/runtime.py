@@ -17,6 +17,8 @@ PROPERTIES = types.SimpleNamespace(
     regs_per_multiprocessor=65536,
     shared_memory_per_block_optin=163 << 10,
     L2_cache_size=40 << 20,
+    memory_clock_rate=1_215_000,
+    memory_bus_width=5120,
     warp_size=32,
     gcnArchName="",
 )
