@@ -18,7 +18,7 @@ from torch import nn
 
 from benchmarks.images import load, print_table
 from lightning_pergrad import Monitor
-from lightning_pergrad.reporting.verdict import advised_batch, steps_needed
+from lightning_pergrad.output.verdict import advised_batch, steps_needed
 
 BATCHES, SEEDS, GOAL = [8, 16, 32, 64, 128, 256, 512, 1024, 2048], (0, 1, 2), 0.45
 OPTIMIZERS = {"SGD": (torch.optim.SGD, 0.05), "Adam": (torch.optim.Adam, 0.003)}

@@ -18,7 +18,7 @@ from benchmarks import published, trial
 from benchmarks.images import print_table
 from benchmarks.workloads import WORKLOADS
 
-_CPU, _INTERVAL = torch.device("cpu"), 50
+_CPU, _INTERVAL, _WARM_UP = torch.device("cpu"), 50, 4
 HOST_BOUND = {name: functools.partial(published.NARROW[name], depth=4) for name in ("GPT-2", "Llama", "BERT")}
 MODELS = HOST_BOUND | {name: WORKLOADS[name] for name in ("finetune", "pretrain")}
 
@@ -41,10 +41,10 @@ def row(name, cold):
     steps, firsts = zip(
         *(first_step(c, m, x, y, cold) for c, m in zip((None, "compiled"), models, strict=True)), strict=True
     )
-    rounds, interval = (4 * _INTERVAL, _INTERVAL) if name in HOST_BOUND else (14, 1)
-    pairs = [[trial.seconds(step, _CPU) for step in steps] for _ in range(rounds)]
+    rounds = 4 * _INTERVAL if name in HOST_BOUND else 10
+    pairs = [[trial.seconds(step, _CPU) for step in steps] for _ in range(_WARM_UP + rounds)][_WARM_UP:]
     peaks = [trial.peak_bytes(step, model, _CPU, 1) for step in steps]
-    ratios = trial.typical_ratios(pairs, interval, 4, first=2)[0], peaks[1] / peaks[0]
+    ratios = trial.ratios(pairs, in_total=name in HOST_BOUND)[0], peaks[1] / peaks[0]
     compiling = f"{firsts[0]:.0f} s, {firsts[1] / firsts[0]:.2f}" if cold else ""
     return [name, f"{1000 * statistics.median(a for a, _ in pairs):.1f} ms", *(f"{r:.2f}" for r in ratios), compiling]
 

@@ -15,14 +15,18 @@ import torch
 from torch import nn
 
 from lightning_pergrad import Monitor
+from lightning_pergrad.statistics.step_table import build_table
 from tests.dashboard.browser import Tab, chromium, tensorboard
 
-BATCH, SAMPLES = 1024, 1_281_167
+BATCH, INTERVAL, SAMPLES = 1024, 50, 1_281_167
 
 
 def write(folder, steps):
     def block():
         return nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
+
+    def jittered(values):
+        return values * random.uniform(0.5, 1.5, values.shape)
 
     model, random = nn.Sequential(*(block() for _ in range(50))), np.random.default_rng(0)
     batch = x, y, _ = torch.randn(BATCH, 4), torch.randint(4, (BATCH,)), torch.arange(BATCH)
@@ -32,19 +36,21 @@ def write(folder, steps):
                 x = x + layers(x)
             monitor.watch(nn.functional.cross_entropy(x, y)).backward()
         monitor.step()
-        reports = monitor._run.reports
-        real = reports.digest().backlog[0][0]
-        queued = []
-        reports.steps.drain = lambda timeout=None: [queued.pop(0) for _ in range(len(queued))]
-        for step in range(1, steps):
+        run, queued = monitor._run, []
+        real = build_table([monitor.last._joined] * INTERVAL)
+        run.steps.drain = lambda timeout=None: [queued.pop()] if queued else []
+        for start in range(0, steps, INTERVAL):
             # Log-normal norms, of which about 3 in 10,000 are flagged.
-            norms, ids = random.lognormal(size=BATCH) / (1 + step / 5000) ** 0.5, random.integers(SAMPLES, size=BATCH)
-            drawn = {"norms": norms * real.norms.mean(), "losses": norms, "ids": ids, "all_ids": ids, "own": None}
-            for name in ("layer_sq_norms", "layer_variances", "layer_signals", "variance", "signal"):
-                drawn[name] = getattr(real, name) * random.uniform(0.5, 1.5, np.shape(getattr(real, name)))
-            queued.append(dataclasses.replace(real, serial=step << 16, step=step, **drawn))
-            if step % 50 == 49:
-                reports.report()
+            norms = random.lognormal(size=INTERVAL * BATCH) / (1 + start / 5000) ** 0.5
+            ids = random.integers(SAMPLES, size=len(norms))
+            examples = dataclasses.replace(
+                real.examples, norms=norms * real.examples.norms.mean(), losses=norms, ids=ids
+            )
+            facts = [each._replace(step=start + k, own=None) for k, each in enumerate(real.facts)]
+            noise = real.noise._replace(variances=jittered(real.noise.variances), signals=jittered(real.noise.signals))
+            layers = {"sq_norms": jittered(real.sq_norms), "variances": jittered(real.variances)}
+            queued.append(dataclasses.replace(real, facts=facts, examples=examples, noise=noise, **layers))
+            run.report()
 
 
 def time_the_tab(folder):

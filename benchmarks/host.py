@@ -24,7 +24,7 @@ from lightning_pergrad.backward import accumulator, fusion
 from lightning_pergrad.factors import Outer, costs
 
 _CPU = torch.device("cpu")
-_ROUNDS, _WARM_UP = 100, 8
+_ROUNDS, _WARM_UP = 200, 8
 #: Operators that launch nothing have one of these in their names.
 _NO_KERNEL = re.compile(
     "view|reshape|transpose|permute|expand|slice|select|squeeze|detach|alias|empty|as_strided|split|unbind|narrow|"
@@ -95,7 +95,7 @@ def race(name, contender, new_lengths=False):
         steps = [trial.in_a_loop(c, copy.deepcopy(model), x, y, "32-true", None, fused=True) for c in (None, contender)]
     batches = list(batches_of_new_lengths(x, y)) if new_lengths else [()] * (_WARM_UP + _ROUNDS)
     pairs = [[trial.seconds(lambda s=s, b=b: s(*b), _CPU) for s in steps] for b in batches]
-    time = trial.typical_ratios(pairs, 50 if contender in trial.TRAINERS else 1, _WARM_UP, first=1)[0]
+    time = trial.ratios(pairs[_WARM_UP:], in_total=contender in trial.TRAINERS)[0]
     return statistics.median(plain for plain, _ in pairs), time, kernels(steps[1]) / kernels(steps[0])
 
 

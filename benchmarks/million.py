@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from benchmarks.images import load
-from lightning_pergrad.backward.sketches import INPUTS, project
-from lightning_pergrad.reporting import sample_table
-from lightning_pergrad.tracking.host_stats import SKETCHES
-from lightning_pergrad.tracking.samples import SampleTable
-from tests.tracking.steps import host_stats
+from lightning_pergrad.backward.sketches import FEATURES, INPUTS, project
+from lightning_pergrad.output import sample_frames
+from lightning_pergrad.samples.sample_table import SampleTable
+from tests.statistics.steps import step_table
 
 COUNT, PAIRS, STEP = 1_000_000, 5000, 5000
 
@@ -25,21 +24,19 @@ def main():
     random, table = np.random.default_rng(0), SampleTable()
     images = project(load("fashion", 60_000)[0][:, 0], INPUTS).numpy()
     for ids in np.arange(COUNT).reshape(-1, STEP):
-        sketches = np.full(STEP, np.nan, SKETCHES)
-        sketches["input"] = images[random.integers(len(images), size=(3, STEP))].mean(0)
-        sketches["features"] = random.standard_normal(sketches["features"].shape, np.float32)
+        inputs = images[random.integers(len(images), size=(3, STEP))].mean(0)
         if ids[0] == 0:
-            originals = sketches["input"][:PAIRS]
+            originals = inputs[:PAIRS]
         elif ids[-1] == COUNT - 1:
-            sketches["input"][-PAIRS:] = originals + project(0.01 * torch.randn(PAIRS, 28, 28), INPUTS).numpy()
-        table.add([(host_stats(np.ones(STEP), ids=ids, losses=random.exponential(1, STEP), sketches=sketches), [])])
-
+            inputs[-PAIRS:] = originals + project(0.01 * torch.randn(PAIRS, 28, 28), INPUTS).numpy()
+        columns = {"input_sketches": inputs, "features": random.standard_normal((STEP, FEATURES), np.float32)}
+        table.add(step_table(np.ones(STEP), ids=ids, losses=random.exponential(1, STEP), **columns), [])
     times = [time.process_time()]
     ranking = table.rank(COUNT, compare=True)
-    sample_table.summary(table, ranking, None, final=True)
+    table.similar(ranking.watched(), 6)
     times.append(time.process_time())
     with tempfile.TemporaryDirectory() as folder:
-        sample_table.write(Path(folder, "samples.csv"), ranking, None)
+        sample_frames.write_table(Path(folder, "samples.csv"), sample_frames.frame(ranking.columns))
     times.append(time.process_time())
     named = [
         (key, copy) for key, copy in zip(ranking.ids, ranking.columns["duplicate_of"], strict=True) if copy is not None

@@ -20,7 +20,7 @@ from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 from benchmarks.images import print_table
 from examples.finetune_gpt2 import LanguageModel, paragraphs
 from lightning_pergrad import PerGradCallback
-from lightning_pergrad.reporting.formats import read_samples
+from tests.tables import csv_rows
 
 MODEL, CLEAN, PLANTED = "distilbert/distilgpt2", 380, 5
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -70,7 +70,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         trainer = L.Trainer(max_epochs=2, callbacks=[PerGradCallback(strict=True)], default_root_dir=folder, **QUIET)
         trainer.fit(LanguageModel(MODEL), loader)
-        table = list(read_samples(Path(folder, "pergrad/samples.csv")))
+        table = list(csv_rows(Path(folder, "pergrad/samples.csv")))
     rows = []
     for kind in kinds:
         own = [(rank, row) for rank, row in enumerate(table, 1) if labels[int(row["sample"])] == kind]

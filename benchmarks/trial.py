@@ -30,6 +30,8 @@ DTYPES = {"32-true": None, "bf16-mixed": torch.bfloat16}
 # Training on one batch would fit it, and denormal gradients would then slow a CPU down.
 LR = 1e-8
 WARM_UP = 2
+#: The fewest steps over which the callback is timed, unless they are slow.
+STEPS = 100
 QUIET = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
@@ -141,14 +143,14 @@ def peak_bytes(step, model, device, steps):
     return resident + max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def typical_ratios(pairs, interval, warm_up, first):
-    """The median and the quartiles of the second times over the first. `first` is the number of the first step."""
-    # Logging steps are rare, so a median would hide them. Their excess is spread over the interval.
-    numbered = list(enumerate(pairs, first))[warm_up:]
-    low, ratio, high = statistics.quantiles(b / a for count, (a, b) in numbered if interval == 1 or count % interval)
-    logging = [b / a for count, (a, b) in numbered if count % interval == 0]
-    excess = (statistics.median(logging) - ratio) / interval if interval > 1 else 0
-    return [each + excess for each in (ratio, low, high)]
+def ratios(pairs, in_total):
+    """The second times over the first, and the quartiles of that.
+
+    A median would hide the callback's logging steps and checks, so its ratio is that of the times `in_total`.
+    """
+    low, median, high = statistics.quantiles(b / a for a, b in pairs)
+    plain, measured = map(sum, zip(*pairs, strict=True))
+    return [measured / plain if in_total else median, low, high]
 
 
 def leave():
@@ -173,14 +175,16 @@ def run(build, contender, device, precision, budget):
     steps[0]()
 
     pairs, deadline = [], time.monotonic() + budget
-    while time.monotonic() < deadline or len(pairs) < WARM_UP + max(9, interval):
+    least = (STEPS if quick else interval) if contender in TRAINERS else 9
+    # Whole intervals are timed, so that each has its logging step.
+    while time.monotonic() < deadline or len(pairs) < WARM_UP + least or (len(pairs) - WARM_UP) % interval:
         order = 1 if len(pairs) % 4 in (0, 3) else -1
         pairs.append([seconds(step, x.device) for step in steps[::order]][::order])
-    peaks = [peak_bytes(step, model, x.device, 20 if quick else 1) for step in steps]
+    peaks = [peak_bytes(step, model, x.device, max(20, interval) if quick else 1) for step in steps]
     plain = statistics.median(a for a, _ in pairs[WARM_UP:])
     return {
         "seconds": plain,
         "bytes": peaks[0],
-        "time": typical_ratios(pairs, interval, WARM_UP, first=2),
+        "time": ratios(pairs[WARM_UP:], in_total=contender in TRAINERS),
         "memory": peaks[1] / peaks[0],
     }

@@ -7,17 +7,17 @@ if TYPE_CHECKING:
     from lightning_pergrad.api.batch_statistics import Results
     from lightning_pergrad.api.capture import Step, capture
     from lightning_pergrad.api.jacobian import jacobian
+    from lightning_pergrad.api.monitor import Monitor
     from lightning_pergrad.api.verify import Verification, VerifiedParameter, verify
     from lightning_pergrad.factors import Factor, Outer, Scattered
     from lightning_pergrad.integration.callback import PerGradCallback
-    from lightning_pergrad.monitor.loop import Monitor
-    from lightning_pergrad.monitor.losses import record_losses
-    from lightning_pergrad.monitor.measurement import Measurement
     from lightning_pergrad.results import read_history, read_marks, read_samples
     from lightning_pergrad.rules import Decline, Use, register_rule
+    from lightning_pergrad.run.micro_batch import record_losses
+    from lightning_pergrad.statistics.measurement import Measurement
+    from lightning_pergrad.statistics.noise_scale import NoiseScale
+    from lightning_pergrad.statistics.outliers import Outlier
     from lightning_pergrad.tracing.declared import keeps_examples_apart
-    from lightning_pergrad.tracking.noise_scale import NoiseScale
-    from lightning_pergrad.tracking.outliers import Outlier
 
 __all__ = [
     "Decline",
@@ -49,11 +49,11 @@ __all__ = [
 _HOMES = {
     "Decline": "rules",
     "Factor": "factors",
-    "Measurement": "monitor.measurement",
-    "Monitor": "monitor.loop",
-    "NoiseScale": "tracking.noise_scale",
+    "Measurement": "statistics.measurement",
+    "Monitor": "api.monitor",
+    "NoiseScale": "statistics.noise_scale",
     "Outer": "factors",
-    "Outlier": "tracking.outliers",
+    "Outlier": "statistics.outliers",
     "PerGradCallback": "integration.callback",
     "Results": "api.batch_statistics",
     "Scattered": "factors",
@@ -64,10 +64,10 @@ _HOMES = {
     "capture": "api.capture",
     "jacobian": "api.jacobian",
     "keeps_examples_apart": "tracing.declared",
-    "record_losses": "monitor.losses",
     "read_history": "results",
     "read_marks": "results",
     "read_samples": "results",
+    "record_losses": "run.micro_batch",
     "register_rule": "rules",
     "verify": "api.verify",
 }

@@ -8,13 +8,13 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from lightning_pergrad.api.monitor import Monitor
 from lightning_pergrad.backward.options import check_count
+from lightning_pergrad.base.containment import Safeguard
 from lightning_pergrad.integration import training
 from lightning_pergrad.integration.training import Training
-from lightning_pergrad.monitor.guard import Guard
-from lightning_pergrad.monitor.loop import Monitor
-from lightning_pergrad.monitor.measurement import Measurement
-from lightning_pergrad.monitor.settings import Settings
+from lightning_pergrad.run.settings import Settings
+from lightning_pergrad.statistics.measurement import Measurement
 
 __all__ = ["PerGradTrainerCallback"]
 
@@ -70,11 +70,11 @@ class PerGradTrainerCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._training is not None:  # An exception may have ended that one where it could not be seen.
             self._training.stop(alone=True)
-        self._training, guard = None, Guard(self._settings.strict)
+        self._training, safeguard = None, Safeguard(self._settings.strict)
         trainer, checkpoint = _caller(inspect.currentframe())
         if (obstacle := training.obstacle(trainer)) is not None:
-            if state.is_world_process_zero or guard.strict:
-                guard.decline(obstacle)
+            if state.is_world_process_zero or safeguard.strict:
+                safeguard.decline(obstacle)
             return
         ours = [
             each._settings for each in trainer.callback_handler.callbacks if isinstance(each, PerGradTrainerCallback)
@@ -84,7 +84,7 @@ class PerGradTrainerCallback(TrainerCallback):
             raise ValueError("Each PerGradTrainerCallback of a Trainer needs a name= of its own.")
         name = self._settings.name_among_others if len(ours) > 1 else self._settings.name
         options: dict[str, Any] = {**self._options, "name": name}
-        with guard("follow the Trainer"):
+        with safeguard("follow the Trainer"):
             self._training = Training(trainer, self, **options)
             self._training.start(kwargs["train_dataloader"], checkpoint)
 

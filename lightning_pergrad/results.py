@@ -1,27 +1,23 @@
 """Reading what a run has left in its folder, as DataFrames. Nothing here imports torch."""
 
-import csv
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from lightning_pergrad.dashboard import runs
-from lightning_pergrad.reporting import formats, layers, sample_table
-from lightning_pergrad.tracking.host_stats import SampleId
+from lightning_pergrad.base.aliases import SampleId
+from lightning_pergrad.output import formats, layer_groups, sample_frames, stored
 
 Where = str | os.PathLike[str]
-_INTEGER = re.compile(r"-?[0-9]+")
 _ACTIONS = ("keep", "drop", "relabel")
 _NORMS = (*(f"norm_p{round(100 * share):02}".replace("p50", "median") for share in formats.QUANTILES), "norm_max")
 _NOISE = ("noise_scale", "noise_scale_low", "noise_scale_high")
 
 
-class History(NamedTuple):
+class HistoryTables(NamedTuple):
     """A row for each logging step, and a row for each layer at those steps."""
 
     steps: pd.DataFrame
@@ -31,26 +27,28 @@ class History(NamedTuple):
 def find(log_dir: Where, name: str | None, pattern: str) -> formats.Location:
     """The callback's folder at or under `log_dir` in which a file that matches `pattern` was written last."""
     system, inner = formats.file_system(base := formats.locate(log_dir))
-    system.invalidate_cache(inner)
     if not system.exists(inner):
         raise FileNotFoundError(f"{base} does not exist.")
     written: dict[Path, Any] = {}
     for file in system.find(inner):
-        if (path := Path(file).relative_to(inner)).name and path.match(pattern):
-            folder = path.parent
-            is_wanted = formats.is_label(folder.name) if name is None else folder.name == formats.label(name)
-            written |= {folder: system.modified(file)} if is_wanted or not folder.name else {}
+        path = Path(file).relative_to(inner)
+        label = formats.label_of(path.parent.name)
+        is_wanted = not path.parent.name or (label is not None and (name is None or label == formats.label(name)))
+        if path.name and path.match(pattern) and is_wanted:
+            written[path.parent] = system.modified(file)
     if not written:
         raise FileNotFoundError(
             f"There is no {formats.label(name)}/{pattern} under {base}. A run writes its samples when they are known, "
             "with a map-style dataset or with sample_id=, and its history when it has a folder to log to."
         )
-    run = max(written, key=written.__getitem__).parent
-    labels = sorted(folder.name for folder in written if folder.parent == run)
-    if len(labels) > 1 and formats.FOLDER not in labels:
-        names = ", ".join(label.removeprefix(f"{formats.FOLDER}_") for label in labels)
+    in_order = sorted(written, key=written.__getitem__)
+    latest = {
+        formats.label_of(folder.name) or "": folder for folder in in_order if folder.parent == in_order[-1].parent
+    }
+    if len(latest) > 1 and formats.FOLDER not in latest:
+        names = ", ".join(sorted(label.removeprefix(f"{formats.FOLDER}_") for label in latest))
         raise ValueError(f"The run under {base} has several callbacks. Give the name of one: {names}.")
-    return formats.locate(base, *(run / labels[0]).parts)
+    return formats.locate(base, *latest[min(latest)].parts)
 
 
 def read_samples(log_dir: Where, name: str | None = None) -> pd.DataFrame:
@@ -68,59 +66,12 @@ def read_samples(log_dir: Where, name: str | None = None) -> pd.DataFrame:
     system, inner = formats.file_system(path := formats.locate(log_dir))
     if not system.isfile(inner):
         path = formats.locate(find(log_dir, name, formats.SAMPLES), formats.SAMPLES)
-    folder, file = (path.parent, path.name) if isinstance(path, Path) else path.rsplit("/", 1)
+    folder, file = formats.split(path)
     # The previews beside a table that was set aside are of other samples.
-    details = runs.read_details(folder) if file == formats.SAMPLES else {"outliers": [], "samples": []}
-    samples = sample_table.frame(_read_columns(path), details)
+    details = stored.read_details(folder) if file == formats.SAMPLES else {"outliers": [], "samples": []}
+    samples = sample_frames.with_preview_column(sample_frames.read_table(path), details)
     samples.attrs |= {"path": str(path), "class_names": details.get("class_names")}
     return samples
-
-
-def _read_columns(path: formats.Location) -> dict[str, list[Any]]:
-    parsers: dict[Any, Any] = {
-        SampleId: _id,
-        str: str,
-        int: lambda cell: int(cell or -1),
-        float: lambda cell: float(cell or "nan"),
-    }
-    rows = _rows(path)
-    if (header := next(rows, (0, []))[1])[:2] != ["sample", "score"]:
-        raise ValueError(
-            f"{path} is not a sample table as a run writes it: its first line does not begin with sample,score."
-        )
-    read = [parsers[sample_table.COLUMNS.get(name, int if name == "format" else str)] for name in header]
-    columns: list[list[Any]] = [[] for _ in header]
-    for line, row in rows:
-        try:
-            if len(row) != len(header) or not row[0] + row[1]:
-                raise ValueError(f"it has {sum(map(bool, row))} cells under {len(header)} columns")
-            for column, parse, cell in zip(columns, read, row, strict=True):
-                column.append(parse(cell))
-        except ValueError as error:
-            raise ValueError(f"{path} is damaged at line {line}: {error!s:.100}.") from None
-    found = dict(zip(header, columns, strict=True))
-    if (version := max(found.get("format") or [1])) > formats.VERSION:
-        raise ValueError(f"{path} has format {version}. Upgrade lightning-pergrad to read it.")
-    return found
-
-
-def _rows(path: formats.Location, delimiters: str = ",") -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with the number of its line."""
-    with formats.open_file(path, encoding="utf-8-sig") as file:
-        try:
-            delimiter = max(delimiters, key=file.read(4096).lstrip().partition("\n")[0].count)
-            file.seek(0)
-            reader = csv.reader(file, delimiter=delimiter)
-            yield from ((reader.line_num, row) for row in reader if any(map(str.strip, row)))
-        except UnicodeDecodeError:
-            raise ValueError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
-        except csv.Error as error:
-            raise ValueError(f"{path} is damaged: {error}.") from None
-
-
-def _id(cell: str) -> SampleId | None:
-    """Text that looks like a number was written with an apostrophe."""
-    return int(cell) if _INTEGER.fullmatch(cell) else cell.removeprefix("'") if cell else None
 
 
 def read_marks(path: Where) -> pd.DataFrame:
@@ -131,35 +82,38 @@ def read_marks(path: Where) -> pd.DataFrame:
     dropped = set(marks[marks.action == "drop"]["sample"])
     ```
     """
-    rows = _rows(formats.locate(path), ",;\t")
-    marks: dict[SampleId | None, tuple[str, int | None]] = {}
-    header = [name.strip().lower() for name in next(rows, (0, []))[1]]
-    if not {"sample", "action"} <= set(header):
+    cells = sample_frames.read_cells(formats.locate(path), ",;\t", lambda _: True)
+    cells = cells.rename(columns=lambda name: name.strip().lower())
+    if not {"sample", "action"} <= set(cells):
         raise ValueError(f"{path} has no marks: its first line must name the columns sample, action and label.")
-    for line, row in rows:
-        cells = dict(zip(header, row, strict=False))
-        key, action, label = (cells.get(name, "").strip() for name in ("sample", "action", "label"))
-        action, label, problem = action.lower(), label.removesuffix(".0"), None
-        if action not in _ACTIONS:
-            problem = f"the action is {action!r}, and not one of {', '.join(_ACTIONS)}"
-        elif action == "relabel" and not label.isdecimal():
-            problem = f"the new label is {label!r}, and not the number of a class"
-        elif not key or (key[0].isdecimal() and not _INTEGER.fullmatch(key)):
-            problem = f"the sample is {key!r}. Write a number in full and in digits alone, and other ids after a '"
-        else:
-            mark = action, int(label) if action == "relabel" else None
-            if marks.setdefault(_id(key if _INTEGER.fullmatch(key) else cells["sample"]), mark) != mark:
-                problem = f"sample {key} has another mark further up"
-            elif type(first := next(iter(marks))) is not type(last := next(reversed(marks))):
-                problem = f"the samples {first!r} and {last!r} are not both numbers or both text"
-        if problem:
-            raise ValueError(f"{path}, line {line}: {problem}.")
+    marks: dict[SampleId, tuple[str, int | None]] = {}
+    for line, *row in cells.reindex(columns=["sample", "action", "label"], fill_value="").itertuples():
+        try:
+            sample, mark = _mark(*row)
+            if marks.setdefault(sample, mark) != mark:
+                raise ValueError(f"sample {sample} has another mark further up")
+            if type(first := next(iter(marks))) is not type(sample):
+                raise ValueError(f"the samples {first!r} and {sample!r} are not both numbers or both text")
+        except ValueError as problem:
+            raise ValueError(f"{path}, line {line}: {problem}.") from None
     actions, labels = ([mark[index] for mark in marks.values()] for index in (0, 1))
     ids = pd.Series(list(marks), dtype="int64" if all(isinstance(key, int) for key in marks) else object)
     return pd.DataFrame({"sample": ids, "action": pd.Series(actions, dtype=object), "label": pd.array(labels, "Int64")})
 
 
-def read_history(log_dir: Where, name: str | None = None) -> History:
+def _mark(sample: str, action: str, label: str) -> tuple[SampleId, tuple[str, int | None]]:
+    key, action, label = sample.strip(), action.strip().lower(), label.strip().removesuffix(".0")
+    is_number = re.fullmatch(sample_frames.INTEGER, key)
+    if action not in _ACTIONS:
+        raise ValueError(f"the action is {action!r}, and not one of {', '.join(_ACTIONS)}")
+    if action == "relabel" and not label.isdecimal():
+        raise ValueError(f"the new label is {label!r}, and not the number of a class")
+    if not key or (key[0].isdecimal() and not is_number):
+        raise ValueError(f"the sample is {key!r}. Write a number in full and in digits alone, and other ids after a '")
+    return int(key) if is_number else sample.removeprefix("'"), (action, int(label) if action == "relabel" else None)
+
+
+def read_history(log_dir: Where, name: str | None = None) -> HistoryTables:
     """A run's statistics at its logging steps, for the model and for each layer. The arguments are `read_samples`'.
 
     ```python
@@ -167,7 +121,7 @@ def read_history(log_dir: Where, name: str | None = None) -> History:
     layers.pivot(index="step", columns="layer", values="variance")
     ```
     """
-    history = runs.read_history(find(log_dir, name, formats.HISTORY))
+    history = stored.read_history(find(log_dir, name, formats.HISTORY))
     steps, by_layer = [], []
     for optimizer, lines in history.lines.items():
         flagged = np.sort([flag.step for flag in history.flags if flag.optimizer == optimizer])
@@ -181,6 +135,6 @@ def read_history(log_dir: Where, name: str | None = None) -> History:
                 sq_norms, variances, *smoothed = formats.unpack(line["layers"]).reshape(len(formats.LAYER_ROWS), -1)
                 own = {"layer": line["layer_names"], "norm_rms": np.sqrt(sq_norms), "variance": variances}
                 by_layer.append(
-                    pd.DataFrame(place | own | dict(zip(_NOISE, layers.noise_scales(*smoothed), strict=True)))
+                    pd.DataFrame(place | own | dict(zip(_NOISE, layer_groups.noise_scales(*smoothed), strict=True)))
                 )
-    return History(pd.DataFrame(steps), pd.concat(by_layer, ignore_index=True) if by_layer else pd.DataFrame())
+    return HistoryTables(pd.DataFrame(steps), pd.concat(by_layer, ignore_index=True) if by_layer else pd.DataFrame())

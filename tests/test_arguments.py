@@ -11,7 +11,7 @@ import yaml
 
 from lightning_pergrad import Monitor, PerGradCallback
 from lightning_pergrad.cli.commands import _CLI
-from lightning_pergrad.monitor.settings import Settings
+from lightning_pergrad.run.settings import Settings
 
 NAMES = {field.name for field in dataclasses.fields(Settings)}
 HERE = f"{__name__}.function"

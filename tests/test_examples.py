@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 
 from examples import cnn, finetune_gpt2, finetune_lora, graph_classifier, plain_loop, wgan_gp
 from lightning_pergrad import PerGradCallback
-from lightning_pergrad.reporting import formats
 from tests import oracle
+from tests.tables import csv_rows
 from tests.training import trainer
 
 pytestmark = pytest.mark.filterwarnings("error:pergrad. could not")
@@ -60,7 +60,7 @@ def test_the_lora_example_measures_each_document_apart(tiny_gpt2):
 
 def test_the_graph_example_finds_its_wrong_labels():
     assert_measured(graph_classifier.main(epochs=4).last, 32)
-    rows = list(formats.read_samples(next(Path().rglob("samples.csv"))))
+    rows = list(csv_rows(next(Path().rglob("samples.csv"))))
     assert sorted(int(row["sample"]) for row in rows[:3]) == graph_classifier.MISLABELLED
 
 

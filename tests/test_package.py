@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import lightning_pergrad
+from tests.test_layout import SOURCES, imported_modules
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
@@ -51,4 +52,14 @@ def test_a_plain_loop_does_not_import_lightning():
 
 def test_the_source_names_no_third_party_model():
     source = "".join(path.read_text() for path in (ROOT / "lightning_pergrad").rglob("*.py"))
-    assert not re.findall(r"import (?:transformers|timm|peft)|Conv1D|GPT2|Llama|Bert|Lora", source)
+    assert not re.findall(r"Conv1D|GPT2|Llama|Bert|Lora", source)
+
+
+def test_only_the_module_for_transformers_imports_an_optional_library():
+    importers = {
+        (path.as_posix(), library)
+        for path, tree in SOURCES.items()
+        for module in imported_modules(tree)
+        if (library := module.partition(".")[0]) in ("accelerate", "datasets", "peft", "timm", "transformers", "trl")
+    }
+    assert importers == {("huggingface.py", "transformers")}

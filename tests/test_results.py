@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from lightning_pergrad import Monitor, PerGradCallback, read_history, read_marks, read_samples
-from lightning_pergrad.cli.samples import print_samples
+from lightning_pergrad.cli.listing import print_samples
 from lightning_pergrad.demo import Classifier, Digits
 from tests.training import Task, dataset, fit, scalars, trainer
 
@@ -105,9 +105,11 @@ def test_of_several_callbacks_one_must_be_named():
     assert read_samples("logs", "second")["sample"][0] == read_samples("logs/pergrad_second")["sample"][0] == "007"
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_run_opens_whole(version):
-    folder = FIXTURES / f"v{version}"
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_run_opens_whole(version, monkeypatch):
+    monkeypatch.chdir(
+        folder := FIXTURES / f"v{version}"
+    )  # From version 3 on, a state names the folder of its previews.
     samples, stored = read_samples(folder), pd.read_csv(folder / "pergrad/samples.csv").fillna({"cause": ""})
     for name in stored.columns.drop("format"):
         assert samples[name].dropna().tolist() == pytest.approx(stored[name].dropna().tolist()), name

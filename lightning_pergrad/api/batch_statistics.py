@@ -12,13 +12,13 @@ from lightning_pergrad.backward.accumulator import ParameterDetails
 from lightning_pergrad.backward.named_rows import on_one_device
 from lightning_pergrad.backward.options import Options, Reduction
 from lightning_pergrad.engine.result import BatchResult
-from lightning_pergrad.stats import moments
+from lightning_pergrad.statistics import moments
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Request:
+class CaptureSettings:
     """What was asked for."""
 
     options: Options
@@ -33,7 +33,7 @@ class Results(ABC):
     `norms` never waits for the device. On a step with checks the others do, to learn which parameters passed.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: CaptureSettings) -> None:
         self._request = request
 
     @abstractmethod
@@ -78,32 +78,36 @@ class Results(ABC):
         result = self._result().resolved()
         return self._in_order(dict(zip(result.names, (result.sq_norms * self._scale(result) ** 2).sqrt(), strict=True)))
 
-    def _spread(self) -> tuple[tuple[str, ...], moments.Spread[Tensor]]:
+    def _spread(self) -> tuple[tuple[str, ...], Tensor, Tensor]:
+        """The parameters that have a variance, that variance, and its rounding error."""
         result = self._result().resolved()
         if result.size == 1 or result.sq_totals is None or not result.names:
-            return (), moments.Spread(*torch.empty(3, 0))
+            return (), torch.empty(0), torch.empty(0)
         unit, weight = self._scale(result) ** 2, 1 / result.size
         of_mean = result.sq_totals.to(result.sq_norms.device) * (unit * weight**2)
-        return result.names, moments.spread(result.sq_norms.mean(1) * unit, of_mean, weight, result.dtype)
+        variances, _, errors = moments.spread(
+            result.sq_norms.mean(1) * unit, of_mean, weight, moments.resolution(result.dtype)
+        )
+        return result.names, variances, errors
 
     @property
     def variance(self) -> Tensor | None:
         """The trace of the gradients' sample covariance. `None` for one example, or below its rounding error."""
-        names, spread = self._spread()
-        return None if not names or spread.variance.sum() < spread.error.sum() else spread.variance.sum()
+        names, variances, errors = self._spread()
+        return None if not names or variances.sum() < errors.sum() else variances.sum()
 
     @property
     def param_variances(self) -> dict[str, Tensor]:
         """Each parameter's part of the variance. Those named in `unresolved` read 0."""
-        names, spread = self._spread()
-        variances = spread.variance.masked_fill(spread.variance < spread.error, 0)
+        names, variances, errors = self._spread()
+        variances = variances.masked_fill(variances < errors, 0)
         return self._in_order(dict(zip(names, variances, strict=True)))
 
     @property
     def unresolved(self) -> list[str]:
         """The parameters whose variance is below its rounding error, because the examples agree so closely."""
-        names, spread = self._spread()
-        lost = self._in_order(dict(zip(names, (spread.variance < spread.error).tolist(), strict=True)))
+        names, variances, errors = self._spread()
+        lost = self._in_order(dict(zip(names, (variances < errors).tolist(), strict=True)))
         return [name for name in lost if lost[name]]
 
     @property
@@ -147,7 +151,7 @@ class Results(ABC):
 class LayerResults(Results):
     """The results of one layer's parameters, over the backward calls so far."""
 
-    def __init__(self, request: Request, result: BatchResult) -> None:
+    def __init__(self, request: CaptureSettings, result: BatchResult) -> None:
         super().__init__(request)
         self._frozen = result
 

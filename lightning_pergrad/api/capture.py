@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_pergrad.api.batch_statistics import LayerResults, Request, Results
+from lightning_pergrad.api.batch_statistics import LayerResults, CaptureSettings, Results
 from lightning_pergrad.backward.options import (
     DEFAULT_MAX_BYTES,
     Options,
@@ -43,7 +43,7 @@ class Step(Results):
         on_layer: Callable[[str, Results], None] | None = None,
     ) -> None:
         tensors, own = contents(model)
-        super().__init__(Request(options, reduction, tensors))
+        super().__init__(CaptureSettings(options, reduction, tensors))
         if (options.grads or options.elementwise) and any(isinstance(t, FlatShard) for t in tensors.values()):
             raise ValueError("This result needs whole parameters, and FullyShardedDataParallel has flattened these.")
         if options.grads:

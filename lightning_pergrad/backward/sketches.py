@@ -65,14 +65,30 @@ def sketch(rows: Tensor, owners: Owners, size: int, grad: Tensor) -> Tensor:
     return project(torch.bmm(weights[:, None], order.arrange(rows, 1))[:, 0], FEATURES)
 
 
-def count_pairs(tokens: Tensor) -> Tensor:
-    """For `[B, rows, T]` integers, how often each pair of unequal neighbours occurs, hashed to `[B, buckets]`.
+def pair_buckets(tokens: Tensor) -> Tensor:
+    """For `[B, rows, T]` integers, each pair of neighbours hashed to a bucket, `[B, rows · T]`.
 
-    A run counts once, so that the amount of padding does not matter.
+    Equal neighbours go to bucket 0, which stands for nothing, so that the amount of padding does not matter.
     """
     tokens = tokens.long()
     before = F.pad(tokens[..., :-1], (1, 0), value=-1)
     positions = torch.arange(tokens.shape[-1], device=tokens.device) * (torch.maximum(before, tokens) < _SMALL)
     buckets = tokens.add(before, alpha=2_654_435).add_(positions, alpha=40_503).remainder_(_BUCKETS)
-    counts = torch.zeros(tokens.shape[0], _BUCKETS, device=tokens.device)
-    return counts.scatter_add_(1, buckets.flatten(1), (tokens != before).flatten(1).float())
+    return buckets.mul_(tokens != before).flatten(1)
+
+
+def project_buckets(buckets: Tensor) -> Tensor:
+    """`[B, INPUTS]`: the projection of how often each example has each bucket."""
+    return F.embedding_bag(buckets, _bucket_signs(buckets.device), mode="sum")
+
+
+def count_distinct(buckets: Tensor) -> Tensor:
+    """The number of different buckets that each example has."""
+    is_present = buckets.new_zeros(buckets.shape[0], _BUCKETS, dtype=torch.bool).scatter_(1, buckets, True)
+    return is_present[:, 1:].count_nonzero(1)
+
+
+@functools.cache
+def _bucket_signs(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return F.pad(signs(device)[0, 1:, :INPUTS], (0, 0, 1, 0))

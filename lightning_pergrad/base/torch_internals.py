@@ -126,12 +126,6 @@ def _modes_end_with_their_node() -> bool:
     return seen == [before]
 
 
-def describe_lack(library: str, names: list[str]) -> str:
-    return (
-        f"{library}, which lacks {', '.join(names)}. Upgrade lightning-pergrad, or use an earlier {library.split()[0]}."
-    )
-
-
 def remove_mode(mode: Any, stack: list[Any], pop: Callable[[], Any], push: Callable[[Any], None]) -> None:
     """Take `mode` off a stack of modes, wherever it is in it."""
     if mode in stack:

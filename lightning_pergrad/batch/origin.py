@@ -1,7 +1,7 @@
 """What is known of a batch from the way it came: its samples, its form, and its values on the host."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,11 +36,18 @@ class Origin:
     unequal: bool = False
     #: Whether the parts are of different loaders, so that their ids need their names.
     named: bool = True
+    #: Where the order of the `ids` rests on evidence that is still coming in, tells whether there is enough by now.
+    is_confirmed: Callable[[], bool] | None = None
 
     @property
     def is_plain(self) -> bool:
         """Whether the batch can be read from its shapes alone."""
         return self.form is Form.STACKED and not self.by_row
+
+    def confirmation(self) -> Callable[[], bool] | None:
+        """`is_confirmed`, for it and all its parts."""
+        checks = list(filter(None, [self.is_confirmed, *[part.confirmation() for _, part in self.parts]]))
+        return (lambda: all(check() for check in checks)) if checks else None
 
     def changed(self, why: str) -> "Origin":
         """What still holds once other code has had the batch."""

@@ -17,12 +17,12 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_pergrad.cli import samples
+from lightning_pergrad.cli import listing
 from lightning_pergrad.cli.configs import ConfigError, Sources
 from lightning_pergrad.cli.cost import measure_cost
 from lightning_pergrad.cli.verification import verify_module
 from lightning_pergrad.integration.callback import PerGradCallback
-from lightning_pergrad.reporting import formats
+from lightning_pergrad.results import read_samples
 
 _DEMO = [
     *("--model", "lightning_pergrad.demo.Classifier", "--data", "lightning_pergrad.demo.Digits"),
@@ -99,8 +99,7 @@ class _CLI(LightningCLI):
         ours = [each for each in self.trainer.callbacks if isinstance(each, PerGradCallback)]  # type: ignore[attr-defined]
         by_index = all(each._settings.sample_id is None for each in ours)
         if demo is not None and isinstance(self.datamodule, demo.Digits) and self.datamodule.planted and by_index:
-            path = formats.locate(board.log_dir, formats.FOLDER, formats.SAMPLES)
-            _show_suspects(path, self.datamodule.planted, self.datamodule.faults)
+            _show_suspects(board.log_dir, self.datamodule.planted, self.datamodule.faults)
         print(f"\nTo see the results:\n  tensorboard --logdir {shlex.quote(board.root_dir)}")
 
 
@@ -121,27 +120,23 @@ def _imported(path: str) -> Any:
     return None
 
 
-def _show_suspects(path: formats.Location, planted: set[int], faults: dict[str, set[int]]) -> None:
+def _show_suspects(log_dir: str, planted: set[int], faults: dict[str, set[int]]) -> None:
     """How the sample table compares with what the demo has planted."""
     try:
-        table = list(formats.read_samples(path))
+        table = read_samples(log_dir)
     except FileNotFoundError:
         return
-    faulty, top = set().union(*faults.values()), table[: len(faults["label"] | faults["input"])]
-    rows = [
-        {name: row[name] for name in ("sample", "score", "cause")}
-        | {"planted": "yes" if int(row["sample"]) in faulty else "no"}
-        for row in top[:10]
-    ]
-    print(f"\nThe most suspect samples, from {path}:\n{samples.table(rows)}")
-    found = sum(int(row["sample"]) in planted for row in top)
+    top = table[["sample", "score", "cause"]][: len(faults["label"] | faults["input"])]
+    is_faulty = top["sample"].isin(set().union(*faults.values()))
+    rows = top.assign(planted=is_faulty.map({True: "yes", False: "no"}))[:10].to_dict("records")
+    print(f"\nThe most suspect samples, from {table.attrs['path']}:\n{listing.table(rows)}")
+    found = top["sample"].isin(planted).sum()
     print(f"{len(planted)} wrong labels were planted. {found} of them are among the {len(top)} top suspects.\n")
     rows = []
     for cause, own in faults.items():
-        named = {int(row["sample"]) for row in table if row["cause"] == cause}
-        counts = {"planted": len(own), "found": len(own & named), "others named": len(named - own)}
-        rows.append({"cause": cause} | {name: str(count) for name, count in counts.items()})
-    print(samples.table(rows))
+        named = set(table["sample"][table["cause"] == cause])
+        rows.append({"cause": cause, "planted": len(own), "found": len(own & named), "others named": len(named - own)})
+    print(listing.table(rows))
 
 
 def run(command: str, arguments: list[str]) -> None:

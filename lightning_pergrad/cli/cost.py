@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
+from lightning_pergrad.base.library_internals import accumulates
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.callback import PerGradCallback
 
@@ -67,7 +68,7 @@ class _Stopwatch(Callback):
         self.callback, self.turns, self._start = callback, list[Turn](), 0.0
 
     def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        if trainers.accumulates(trainer) or not trainers.is_due(trainer, trainer.log_every_n_steps):
+        if accumulates(trainer) or not trainers.is_due(trainer, trainer.log_every_n_steps):
             return
         device = torch.get_device_module(pl_module.device)
         device.synchronize()

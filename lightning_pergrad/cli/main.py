@@ -22,7 +22,7 @@ def main() -> None:
     if command in ("-h", "--help"):
         print(_HELP)
     elif command == "samples":
-        from lightning_pergrad.cli.samples import print_samples
+        from lightning_pergrad.cli.listing import print_samples
 
         print_samples(arguments)
     elif command in ("demo", "fit", "verify", "cost", "validate", "test", "predict") or command.startswith("-"):

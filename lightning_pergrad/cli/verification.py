@@ -10,10 +10,10 @@ from torch import Tensor
 
 from lightning_pergrad.api.verify import Verification, compare
 from lightning_pergrad.base.containers import map_batch
+from lightning_pergrad.base.containment import Safeguard
 from lightning_pergrad.batch.description import describe
-from lightning_pergrad.monitor.batches import BatchReader
-from lightning_pergrad.monitor.guard import Guard
-from lightning_pergrad.monitor.settings import Settings
+from lightning_pergrad.run.batch_reader import BatchReader
+from lightning_pergrad.run.settings import Settings
 
 _EXAMPLES = 8
 
@@ -26,7 +26,7 @@ class _Verifier(Callback):
         self.result: Verification | None = None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        whole = BatchReader(self.settings, Guard(strict=True)).read(batch)
+        whole = BatchReader(self.settings, Safeguard(strict=True)).read(batch)
         if not whole.is_stacked:
             raise NotImplementedError(
                 "its batch is not of stacked tensors, so it cannot be cut into single examples here. "

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from lightning_pergrad.dashboard import views
-from lightning_pergrad.dashboard.runs import History, Json, status_of
-from lightning_pergrad.reporting import formats, layers
-from lightning_pergrad.reporting.layers import Array
+from lightning_pergrad.base.aliases import Array, Json
+from lightning_pergrad.dashboard import responses
+from lightning_pergrad.output import formats, layer_groups
+from lightning_pergrad.output.stored import History, status_of
 
 METRICS = ("norm", "variance", "noise")
 _COLUMNS = 300
 
 
-class Kind(enum.IntEnum):
+class CellKind(enum.IntEnum):
     """What a cell holds. `static/layers.js` lists these in the same order."""
 
     VALUE = 0
@@ -30,9 +30,11 @@ class Kind(enum.IntEnum):
     NOT_FINITE = 6
 
 
-def heat_map(history: History, details: Json, optimizer: int, metric: str, zoom: range = views.ALL_STEPS) -> Json:
+def heat_map(history: History, details: Json, optimizer: int, metric: str, zoom: range = responses.ALL_STEPS) -> Json:
     """Among the `values`, a noise scale's lower bound goes as its negative."""
-    lines = views.within([line for line in history.lines[optimizer] if "layers" in line and line["layer_names"]], zoom)
+    lines = responses.within(
+        [line for line in history.lines[optimizer] if "layers" in line and line["layer_names"]], zoom
+    )
     if not lines:
         return {"metric": metric, "steps": [], "rows": [], "values": "", "kinds": ""}
     names = {name: index for index, name in enumerate(lines[-1]["layer_names"])}
@@ -41,18 +43,18 @@ def heat_map(history: History, details: Json, optimizer: int, metric: str, zoom:
     starts = np.flatnonzero(np.diff(columns, prepend=-1))
     last = [lines[end - 1] for end in (*starts[1:], len(lines))]
 
-    label = views.labeller(history, details)
+    label = responses.labeller(history, details)
     numbers = {label(name): index for name, index in names.items()}
     rows = _tree(list(numbers))
     members = [[numbers[name] for name in inside] for *_, inside in rows]
-    said = views.verdict_of(history, details, optimizer)
+    said = responses.verdict_of(history, details, optimizer)
     if metric == "noise":
-        smoothed = layers.fold(_aligned(last, slice(2, None), names), members)
-        scale, lower, _ = layers.noise_scales(*smoothed.swapaxes(0, 1))
+        smoothed = layer_groups.fold(_aligned(last, slice(2, None), names), members)
+        scale, lower, _ = layer_groups.noise_scales(*smoothed.swapaxes(0, 1))
         cells = np.where(np.isnan(scale), -lower, scale) * (np.nan if said["kind"] == "withheld" else 1)
     else:
         row = METRICS.index(metric)
-        folded = layers.fold(_aligned(lines, slice(row, row + 1), names)[:, 0], members)
+        folded = layer_groups.fold(_aligned(lines, slice(row, row + 1), names)[:, 0], members)
         cells = np.fmax.reduceat(np.sqrt(folded) if metric == "norm" else folded, starts)
 
     uncovered = (status_of(details, optimizer) or {}).get("uncovered", {})
@@ -60,12 +62,12 @@ def heat_map(history: History, details: Json, optimizer: int, metric: str, zoom:
         n.rpartition(".")[0] for n in uncovered
     }
     trained = np.array([~np.isin(list(names), _frozen(line, lacking)) for line in last], float)
-    kinds = _kinds(cells, layers.fold(trained, members) == 0, last, said["step"], stale=metric == "noise")
+    kinds = _kinds(cells, layer_groups.fold(trained, members) == 0, last, said["step"], stale=metric == "noise")
     return {
         "metric": metric,
         "steps": [line["step"] for line in last],
         "rows": [{"path": path, "parent": parent, "layers": len(inside)} for path, parent, inside in rows],
-        "values": formats.pack(np.where(np.isin(kinds, (Kind.UNKNOWN, Kind.NOT_FINITE)), np.nan, cells).T),
+        "values": formats.pack(np.where(np.isin(kinds, (CellKind.UNKNOWN, CellKind.NOT_FINITE)), np.nan, cells).T),
         "kinds": base64.b64encode(kinds.T.astype(np.uint8).tobytes()).decode(),
     }
 
@@ -81,7 +83,7 @@ def _frozen(line: Json, lacking: set[str]) -> list[str]:
         return [names[index] for index in line.get("frozen", ())]
     if np.isnan(line["quantiles"][0]) or (line["coverage"] < 1 and not lacking):
         return []
-    blank = itertools.compress(names, np.isnan(views.layer_rows(line)[0]))
+    blank = itertools.compress(names, np.isnan(responses.layer_rows(line)[0]))
     return [name for name in blank if line["coverage"] == 1 or name not in lacking]
 
 
@@ -92,14 +94,14 @@ def _kinds(cells: Array, frozen: Array, lines: list[Json], broken: int | None, s
     if after.any() and not after.all():
         frozen = np.where(after & old, frozen[after.argmax() - 1], frozen)
     cases = {
-        Kind.FROZEN: frozen & ~(cells > 0),
-        Kind.NOT_FINITE: np.isinf(cells) | (after & (np.isnan(cells) | stale)),
-        Kind.UNKNOWN: np.isnan(cells) | ((cells == 0) & np.signbit(cells)),
-        Kind.AT_LEAST: cells < 0,
-        Kind.FROZEN_OR_ZERO: (cells == 0) & old,
-        Kind.ZERO: cells == 0,
+        CellKind.FROZEN: frozen & ~(cells > 0),
+        CellKind.NOT_FINITE: np.isinf(cells) | (after & (np.isnan(cells) | stale)),
+        CellKind.UNKNOWN: np.isnan(cells) | ((cells == 0) & np.signbit(cells)),
+        CellKind.AT_LEAST: cells < 0,
+        CellKind.FROZEN_OR_ZERO: (cells == 0) & old,
+        CellKind.ZERO: cells == 0,
     }
-    return np.select(list(cases.values()), list(cases), Kind.VALUE)
+    return np.select(list(cases.values()), list(cases), CellKind.VALUE)
 
 
 def _aligned(lines: list[Json], wanted: slice, names: dict[str, int]) -> Array:
@@ -108,7 +110,7 @@ def _aligned(lines: list[Json], wanted: slice, names: dict[str, int]) -> Array:
     for _, group in itertools.groupby(lines, lambda line: id(line["layer_names"])):
         alike = list(group)
         own = {name: index for index, name in enumerate(alike[0]["layer_names"])}
-        values = np.stack([views.layer_rows(line)[wanted] for line in alike])
+        values = np.stack([responses.layer_rows(line)[wanted] for line in alike])
         padded = np.pad(values, ((0, 0), (0, 0), (0, 1)), constant_values=np.nan)
         pieces.append(padded[..., [own.get(name, -1) for name in names]])
     return np.concatenate(pieces)

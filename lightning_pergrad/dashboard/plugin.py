@@ -14,20 +14,19 @@ from tensorboard.backend import http_util
 from tensorboard.plugins import base_plugin
 from werkzeug import Request
 
-from lightning_pergrad.dashboard import heat_map, review, views
-from lightning_pergrad.dashboard.link import whereabouts
+from lightning_pergrad.base.aliases import Json
+from lightning_pergrad.dashboard import heat_map, responses, review
 from lightning_pergrad.dashboard.review import Review
-from lightning_pergrad.dashboard.runs import (
+from lightning_pergrad.output import formats
+from lightning_pergrad.output.formats import Location
+from lightning_pergrad.output.link import whereabouts
+from lightning_pergrad.output.stored import (
     History,
-    Json,
-    LaterFormat,
     callback_folders,
     read_details,
     read_history,
     stamp,
 )
-from lightning_pergrad.reporting import formats
-from lightning_pergrad.reporting.formats import Location
 
 _STATIC = Path(__file__).parent / "static"
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
@@ -120,7 +119,7 @@ class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
 
     def _overview(self, request: Request) -> Json:
         history, details, optimizer = self._read(request)
-        return views.overview(history, details, optimizer, _zoom(request)) | {
+        return responses.overview(history, details, optimizer, _zoom(request)) | {
             "optimizer": optimizer,
             "optimizers": sorted(history.lines),
         }
@@ -142,17 +141,16 @@ class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
     def _table(self, request: Request) -> tuple[bytes, str]:
         if not stamp(folder := self._folder(request), formats.SAMPLES):
             raise _BadParameter("This run has no sample table.")
-        with formats.open_file(formats.locate(folder, formats.SAMPLES), "rb") as file:
-            return file.read(), "text/csv"
+        return formats.read(formats.locate(folder, formats.SAMPLES)), "text/csv"
 
     def _sample(self, request: Request) -> Json:
         history, details, _ = self._read(request)
         if (key := request.args.get("id")) is None:
             raise _BadParameter("id is missing.")
-        return views.sample(history, details, key) | Review(self._folder(request)).about(key)
+        return responses.sample(history, details, key) | Review(self._folder(request)).about(key)
 
     def _step(self, request: Request) -> Json:
-        return views.step(*self._read(request), _integer(request, "step"))
+        return responses.step(*self._read(request), _integer(request, "step"))
 
 
 def _named_root(entry: str) -> tuple[str, str]:
@@ -162,7 +160,7 @@ def _named_root(entry: str) -> tuple[str, str]:
 
 
 def _zoom(request: Request) -> range:
-    return range(_integer(request, "from", 0), _integer(request, "to", views.ALL_STEPS[-1]) + 1)
+    return range(_integer(request, "from", 0), _integer(request, "to", responses.ALL_STEPS[-1]) + 1)
 
 
 def _integer(request: Request, name: str, otherwise: int | None = None) -> int:
@@ -180,7 +178,7 @@ def _file(path: Path, _: Request) -> tuple[bytes, str]:
 def _respond(handler: Callable[[Request], Any], request: Request) -> Any:
     try:
         result = handler(request)
-    except (_BadParameter, LaterFormat) as error:
+    except (_BadParameter, formats.LaterFormat) as error:
         return http_util.Respond(request, str(error), "text/plain", code=400)
     if isinstance(result, tuple):
         return http_util.Respond(request, *result)

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_pergrad.dashboard.runs import Json, Stamp, read_details, stamp
-from lightning_pergrad.reporting import formats
-from lightning_pergrad.reporting.formats import Location
-from lightning_pergrad.tracking.causes import BASES, MEANINGS
+from lightning_pergrad.base.aliases import Json
+from lightning_pergrad.output import formats
+from lightning_pergrad.output.formats import Location
+from lightning_pergrad.output.sample_frames import IDS, INTEGER, read_table
+from lightning_pergrad.output.stored import Stamp, read_details, stamp
+from lightning_pergrad.samples.causes import BASES, MEANINGS
 
 #: Those by which the table can be sorted.
 COLUMNS = "sample base_index score cause label relative_loss input_oddness rarity mean_norm flags".split()
 TOP, _GALLERY = 1000, 24
-_IDS = ("sample", "duplicate_of")
-_WORDS = (*_IDS, "cause", "basis")
 
 
 class Review:
@@ -29,8 +29,9 @@ class Review:
         kept = {str(key): entry["preview"] for key, entry in self._details["samples"] if entry.get("preview")}
         self._previews = outliers | kept
         columns = self._details["suspects"] or {"sample": [], "cause": []}
-        cells = {name: [_cell(key) for key in columns[name]] for name in _IDS if name in columns}
-        self._top = _indexed(pd.DataFrame(columns | cells))
+        self._top = _indexed(
+            pd.DataFrame(columns | {name: pd.Series(columns[name], dtype=object) for name in IDS if name in columns})
+        )
 
     @functools.cached_property
     def _whole(self) -> pd.DataFrame:
@@ -109,27 +110,20 @@ class Review:
         return [row | {"preview": self._previews.get(row["sample"])} for row in table.to_dict("records")]
 
 
-def _cell(key: int | str | None) -> str:
-    return "" if key is None else str(formats.to_cell(key))
-
-
 @functools.lru_cache(maxsize=2)
 def _read_table(path: Location, _: Stamp) -> pd.DataFrame:
-    """Words stay words, whatever they look like. A row that was cut short has blanks."""
-    with formats.open_file(path, "rb") as file:
-        numbers = [name for name in file.readline().decode("utf-8-sig").strip().split(",") if name not in _WORDS]
-        file.seek(0)
-        blanks = {name: ["", "nan"] for name in numbers}
-        return _indexed(pd.read_csv(file, dtype=dict.fromkeys(_WORDS, str), keep_default_na=False, na_values=blanks))
+    table = read_table(path, whole=False)
+    return _indexed(table.astype({name: float for name in table if table[name].dtype == "Int64" and name not in IDS}))
 
 
 def _indexed(table: pd.DataFrame) -> pd.DataFrame:
-    """By id. `cell` keeps each id as a CSV file must have it."""
-    ids = {name: table[name].astype(str).str.removeprefix("'") for name in _IDS if name in table}
-    return table.assign(cell=table["sample"], **ids).set_axis(pd.Index(ids["sample"].to_numpy(), dtype=object))
+    """By id, with ids as text. `cell` keeps each as a CSV file must have it."""
+    ids = {name: table[name].astype(object).fillna("").map(str).astype(object) for name in IDS if name in table}
+    cells = table["sample"].map(lambda key: str(formats.to_cell(key)))
+    return table.assign(cell=cells, **ids).set_axis(pd.Index(ids["sample"].to_numpy(), dtype=object))
 
 
 def _sortable(column: "pd.Series[Any]") -> "pd.Series[Any]":
     """Ids that are all numbers go by their value."""
-    is_numbers = column.name == "sample" and column.str.fullmatch(r"-?[0-9]+").all()
+    is_numbers = column.name == "sample" and column.str.fullmatch(INTEGER).all()
     return column.map(int) if is_numbers else column

@@ -1,1 +1,1 @@
-"""All that knows about Lightning: the callback, and the identity of the samples in a Trainer's batches."""
+"""All that knows about Lightning's and transformers' Trainers, and the samples in the batches of their loaders."""

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 
 from lightning_pergrad.base.containers import tensors_in
+from lightning_pergrad.base.library_internals import version_of
 from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.integration.loaders import Tapped, tap, why_untapped
-from lightning_pergrad.reporting.loggers import class_names
+from lightning_pergrad.output.loggers import class_names
 
 
 class BatchOrigins:
@@ -85,7 +86,7 @@ def _untap(loader: Any) -> None:
 
 
 def _marks(batch: Any) -> list[tuple[int, int]]:
-    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors_in(batch)]
+    return [(id(tensor), 0 if tensor.is_inference() else version_of(tensor)) for tensor in tensors_in(batch)]
 
 
 def _same_values(delivered: Any, moved: Any) -> bool:

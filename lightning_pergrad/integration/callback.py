@@ -9,21 +9,17 @@ from torch.optim import Optimizer
 
 from lightning_pergrad.backward.options import Reduction
 from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.containment import IDENTIFY, MEASURE, Safeguard
 from lightning_pergrad.batch.description import Examples
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.driver import Driver
 from lightning_pergrad.integration.identity import SampleIdTracker
-from lightning_pergrad.monitor import audit
-from lightning_pergrad.monitor.guard import MEASURE, Guard
-from lightning_pergrad.monitor.measurement import Measurement
-from lightning_pergrad.monitor.ranks import Ranks
-from lightning_pergrad.monitor.run import Run
-from lightning_pergrad.monitor.settings import BatchSize, OnOutlier, Patterns, Preview, SampleIdSource, Settings, Skip
-from lightning_pergrad.reporting.files import Folder
-from lightning_pergrad.tracking.state import RunState
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from lightning_pergrad.run.queries import Queries
+from lightning_pergrad.run.run import Run
+from lightning_pergrad.run.settings import BatchSize, OnOutlier, Patterns, PreviewSource, SampleIdSource, Settings, Skip
+from lightning_pergrad.run.state import RunState
+from lightning_pergrad.statistics.measurement import Measurement
+from lightning_pergrad.statistics.ranks import Ranks
 
 _EitherCallback = Callback
 if not TYPE_CHECKING:
@@ -34,7 +30,7 @@ if not TYPE_CHECKING:
         _EitherCallback = type("Callback", (Callback, pytorch_lightning.Callback), {})
 
 
-class PerGradCallback(_EitherCallback):
+class PerGradCallback(_EitherCallback, Queries):
     """Measures each example's gradient norm and the gradients' variance, and reports outliers and the noise scale.
 
     ```python
@@ -55,7 +51,8 @@ class PerGradCallback(_EitherCallback):
         exclude: Leave out those that match these.
         sample_id: A key of the batch, or a function of it, that gives an integer or a string for each example. By
             default, samples are indices into the loader's dataset.
-        preview: Turns one example, shaped like the batch, into text or an image.
+        preview: Turns one example, shaped like the batch, into text or an image. Previews are kept in the run's
+            folder, and with `False` none are made.
         tokenizer: Anything with a `decode` method, which shows tokens as text. By default the collator's.
         class_names: The classes' names, in order. By default the model's `id2label` or the dataset's `classes`.
         on_outlier: Called on rank 0 with each outlier, at the next logging step.
@@ -80,7 +77,7 @@ class PerGradCallback(_EitherCallback):
         include: Patterns = None,
         exclude: Patterns = None,
         sample_id: SampleIdSource = None,
-        preview: Preview = None,
+        preview: PreviewSource = None,
         tokenizer: Any = None,
         class_names: Sequence[str] | None = None,
         on_outlier: OnOutlier = None,
@@ -91,13 +88,12 @@ class PerGradCallback(_EitherCallback):
         name: str | None = None,
     ) -> None:
         self._settings = Settings.among(locals())
-        self._guard, self._state = Guard(strict), RunState()
+        self._safeguard, self._state = Safeguard(strict), RunState()
         self._name = self._settings.name_among_others
         #: Whether a state was loaded that no fit has used yet.
         self._loaded = False
         self._ids: SampleIdTracker | None = None
         self._driver: Driver | None = None
-        self._folder: Folder | None = None
         self._last: Measurement | None = None
         self._by_optimizer: dict[int, Measurement] = {}
 
@@ -109,48 +105,30 @@ class PerGradCallback(_EitherCallback):
     @property
     def last(self) -> Measurement | None:
         """The latest optimizer step that was measured, with the examples of all its micro-batches and ranks."""
-        return self._last if self._driver is None else self._driver.run.reports.steps.last
+        return self._last if self._driver is None else self._driver.run.steps.last
 
     @property
     def by_optimizer(self) -> dict[int, Measurement]:
         """The latest measured step of each of the Trainer's optimizers."""
-        return dict(self._by_optimizer if self._driver is None else self._driver.run.reports.steps.by_optimizer)
-
-    def noise_scales(self, optimizer: int = 0) -> dict[str, tuple[float, float, float]]:
-        """The running noise scale and the ends of its 95% interval, for the model as `""` and for each layer."""
-        return self._current_state().noise_scales(optimizer)
-
-    def samples(self) -> "DataFrame":
-        """The sample table so far, most suspect first, with each sample's cause and preview. Rank 0 has it.
-
-        ```python
-        samples = callback.samples()
-        wrong = samples[samples.cause == "label"]
-        ```
-        """
-        return audit.samples(self._current_state(), self._folder)
-
-    def similar(self, sample: int | str, count: int = 10) -> "DataFrame":
-        """The rows of the `count` samples that are most like this one, nearest first, with their `distance`."""
-        return audit.similar(self._current_state(), sample, count)
+        return dict(self._by_optimizer if self._driver is None else self._driver.run.steps.by_optimizer)
 
     def _current_state(self) -> RunState:
-        return self._state if self._driver is None else self._driver.run.reports.digest()
+        return self._state if self._driver is None else self._driver.run.digest()
 
     def state_dict(self) -> dict[str, Any]:
-        with self._guard("save its statistics"):
-            return self._current_state().state()
+        with self._safeguard("save its statistics"):
+            return self._state.state() if self._driver is None else self._driver.run.checkpoint()
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        with self._guard("continue the checkpoint's statistics"):
+        with self._safeguard("continue the checkpoint's statistics"):
             self._state, self._loaded = RunState.restore(state_dict), self._driver is None
             if self._driver is not None:
-                self._driver.run.reports.restore(self._state)
+                self._driver.run.restore(self._state)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and the statistics, and takes no part in a running fit."""
-        idle = {"_ids": None, "_driver": None, "_guard": Guard(self._settings.strict)}
+        idle = {"_ids": None, "_driver": None, "_safeguard": Safeguard(self._settings.strict)}
         return vars(self) | idle | {"_last": self.last, "_by_optimizer": self.by_optimizer}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -159,7 +137,7 @@ class PerGradCallback(_EitherCallback):
         if stage != "fit":
             return
         self._stop(alone=True)
-        self._guard = Guard(self._settings.strict)
+        self._safeguard = Safeguard(self._settings.strict)
         if trainer.global_step == 0 and not self._loaded:  # A checkpoint's state, if any, is loaded after this.
             self._state, self._last, self._by_optimizer = RunState(), None, {}
 
@@ -168,22 +146,24 @@ class PerGradCallback(_EitherCallback):
             return self._driver is not None and self in trainer.callbacks and self._driver.is_due()  # type: ignore[attr-defined]
 
         if trainers.lack(trainer) is None:
-            with self._guard("identify samples"):
-                self._ids = SampleIdTracker(trainer, self, self._settings.format, self._guard, is_due)
+            with self._safeguard(IDENTIFY):
+                self._ids = SampleIdTracker(trainer, self, self._settings.format, self._safeguard, is_due)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._loaded = False
         if (obstacle := trainers.obstacle(trainer)) is not None:
             self._stop(alone=True)
             if trainer.is_global_zero or self._settings.strict:
-                self._guard.decline(obstacle)
+                self._safeguard.decline(obstacle)
         elif trainer.optimizers and next(pl_module.parameters(), None) is not None:
-            outputs, ranks = trainers.outputs(trainer, self._guard, self._name), Ranks(alone=trainer.world_size == 1)
+            to, ranks = (
+                trainers.destinations(trainer, self._safeguard, self._name),
+                Ranks(alone=trainer.world_size == 1),
+            )
             model, automatic = trainer.strategy.model or pl_module, pl_module.automatic_optimization
             logging = trainer.log_every_n_steps  # type: ignore[attr-defined]
-            run = Run(model, self._settings, self._state, outputs, ranks, self._guard, automatic, logging)
-            self._folder = outputs.folder
-            self._driver = Driver(trainer, run, self._ids)
+            run = Run(model, self._settings, self._state, to, ranks, self._safeguard, automatic, logging)
+            self._driver = Driver(trainer, run, self._ids, to)
 
     @torch_internals.not_compiled
     def _drive(self, method: Callable[..., None], *arguments: Any) -> None:
@@ -229,18 +209,18 @@ class PerGradCallback(_EitherCallback):
         try:
             self._stop(alone=True)
         except Exception as error:  # It must not take the place of the one that is on its way up.
-            self._guard.warn(f"the last steps could not be reported. {type(error).__name__}: {error}")
+            self._safeguard.warn(f"the last steps could not be reported. {type(error).__name__}: {error}")
 
     def _stop(self, alone: bool) -> None:
         identity, driver, self._ids = self._ids, self._driver, None
         try:
             if driver is not None:
-                with self._guard(MEASURE):
+                with self._safeguard(MEASURE):
                     self._last, self._by_optimizer = self.last, self.by_optimizer
                 self._driver = None
                 with driver.run.together():
                     driver.close(alone)
         finally:
             if identity is not None:
-                with self._guard("identify samples"):
+                with self._safeguard(IDENTIFY):
                     identity.close()

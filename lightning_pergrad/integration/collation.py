@@ -1,7 +1,8 @@
-"""Establishing, for each batch, that a `collate_fn` left each item in its own place."""
+"""Establishing, from the one time that a `collate_fn` ran, that it left each item in its own place.
 
-import contextlib
-import copy
+Mostly the items can be found in their examples. If they have been changed, the batch gives clues for `order_evidence`.
+"""
+
 import dataclasses
 import hashlib
 import itertools
@@ -15,52 +16,42 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_pergrad.base.containers import is_plain_list, map_batch, nodes_in
+from lightning_pergrad.base.aliases import Array
+from lightning_pergrad.base.containers import is_plain_list, nodes_in
 from lightning_pergrad.batch.description import Batch, BatchFormat, Form
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.batch.sequences import IGNORED
-from lightning_pergrad.integration.rewinding import rewound
+from lightning_pergrad.integration.order_evidence import Clues
 
 Collate = Callable[[Any], Any]
 #: One value from each item or example: an array, text, or an object of any other kind.
 Column = Sequence[Any]
 #: Rows are compared by about this many of their values first.
 _GLANCE = 256
-#: After this many failures in a row, items are no longer collated alone.
-_ATTEMPTS = 8
-_MOVED = "the collate_fn reorders its items, mixes them or changes them at random"
+#: Clues are taken from this many of a batch's items, and from this many values of each.
+_BETTORS, _CONTENT = 64, 1024
+MOVED = "the collate_fn reorders its items, mixes them or changes them at random"
 
 
-class OrderCheck:
-    """Looks for each item in its example. If the collation has changed them, it collates each alone and looks for that.
+def check_order(items: Sequence[Any], batch: Any, format: BatchFormat) -> tuple[Origin, Clues | None]:
+    """The form in which `batch` has `items`, without ids. If there are clues, their order is still in doubt.
 
-    No batch vouches for another: a function that sorts by length leaves some batches as they were.
+    No batch vouches for another here: a function that sorts by length leaves some batches as they were.
     """
-
-    def __init__(self, collate: Collate, format: BatchFormat) -> None:
-        self._collate, self._format, self._failures = collate, format, 0
-
-    def origin(self, items: Sequence[Any], batch: Any) -> Origin:
-        """The form in which `batch` has `items` in their order. It has no ids yet."""
-        readings = list(_readings(batch, self._format, len(items)))
-        if not self._format.identifies and len({reading.form for reading, _ in readings}) == 1:
-            return readings[0][1]
-        if not readings:
-            raise UnknownIds("the collate_fn gives another number of examples than it gets items")
-        examples = [[reading.example(k) for k in range(len(items))] for reading, _ in readings]
-        for (_, origin), own in zip(readings, examples, strict=True):
-            if _in_order(items, own):
-                return origin
-        if self._failures < _ATTEMPTS and self._format.identifies:
-            self._failures += 1
-            alone = collated_alone(self._collate, items)
-            for (_, origin), own in zip(readings, examples, strict=True):
-                with contextlib.suppress(ValueError):
-                    if _in_order([only_example(each, self._format, origin) for each in alone], own):
-                        self._failures = 0
-                        return origin
-        raise UnknownIds(_MOVED)
+    readings = list(_readings(batch, format, len(items)))
+    if not readings:
+        raise UnknownIds("the collate_fn gives another number of examples than it gets items")
+    if len(items) == 1 or (not format.identifies and len({reading.form for reading, _ in readings}) == 1):
+        return readings[0][1], None
+    fields, outputs = _columns(items), []
+    for reading, origin in readings:
+        outputs.append(_columns([reading.example(k) for k in range(len(items))]))
+        if _in_order(items, fields, outputs[-1]):
+            return origin, None
+    if not (format.identifies and fields and outputs[0]) or _is_moved_or_mixed(fields, outputs[0]):
+        raise UnknownIds(MOVED)
+    return readings[0][1], _clues(fields, outputs[0])
 
 
 def _readings(batch: Any, format: BatchFormat, count: int) -> Iterator[tuple[Batch, Origin]]:
@@ -81,27 +72,6 @@ def _readings(batch: Any, format: BatchFormat, count: int) -> Iterator[tuple[Bat
                     yield reading, dataclasses.replace(origin, form=reading.form)
                 if reading.form is Form.RAGGED:
                     break
-
-
-def collated_alone(collate: Collate, items: Sequence[Any]) -> list[Any]:
-    """A batch of each item by itself. The items, the random streams and the function's state are left as they were."""
-    with rewound(collate):
-        try:
-            return [collate([map_batch(_copied, item)]) for item in items]
-        except Exception as error:
-            raise UnknownIds(f"the collate_fn raises {type(error).__name__} for a single item") from error
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.clone()
-    return copy.copy(value) if is_plain_list(value) else copy.deepcopy(value)
-
-
-def only_example(batch: Any, format: BatchFormat, origin: Origin) -> Any:
-    """The example of a batch of one item, which has the form of `origin`."""
-    format = BatchFormat(origin.dim, format.packed and not origin.by_row, format.examples)
-    return read_batch(batch, format, 1, Origin(count=1, form=origin.form)).example(0)
 
 
 def content_id(item: Any) -> str:
@@ -151,12 +121,13 @@ def _with_masks_undone(columns: list[Column]) -> Iterator[Column]:
             yield [np.where(b == IGNORED, a, b) for a, b in zip(tokens, labels, strict=True)]
 
 
-def _in_order(items: Sequence[Any], examples: Sequence[Any]) -> bool:
+def _in_order(items: Sequence[Any], fields: list[Column], outputs: list[Column]) -> bool:
     """The bulk of the examples must be the bulk of the items, and what is found must tell different items apart.
 
     Labels, ids or raw text that are in order prove nothing about the tokens beside them.
     """
-    fields, outputs = _columns(items), _columns(examples)
+    is_mask = [_are_arrays(rows) and rows[0].dtype == bool and rows[0].ndim > 1 for rows in outputs]
+    outputs = [rows for rows, masks in zip(outputs, is_mask, strict=True) if not masks] or outputs
     heaviest, largest = (max(map(_weight, columns), default=0) for columns in (fields, outputs))
     bulk = [field for field in fields if _weight(field) == heaviest]
     rest = [field for field in fields if _weight(field) < heaviest]
@@ -228,17 +199,22 @@ def _same(row: Any, item: Any) -> bool:
 
 
 def _rescaled(rows: Column, field: Column) -> Column | None:
-    """Normalising keeps the order of the items in each feature, even where it goes by the batch's own statistics."""
+    """Normalising keeps the order of the items in each feature, or that of the features in each item."""
     shape, step = field[0].shape, 1 + field[0].size // _GLANCE | 1
-    if len(rows) < 2 or field[0].size < 4 or rows[0].dtype.kind != "f":
+    if field[0].size < 4 or rows[0].dtype.kind != "f" or any(each.shape != shape for each in field):
         return None
-    if any(each.shape != shape for each in (*rows, *field)):
+    if len(shape) == 3 and rows[0].shape != shape:  # The channels may have been put first.
+        rows = [np.moveaxis(row, 0, -1) for row in rows if row.ndim == 3]
+    if len(rows) < len(field) or any(each.shape != shape for each in rows):
         return None
     after, before = (np.stack([each.reshape(-1)[::step] for each in column]).astype(float) for column in (rows, field))
-    order = before.argsort(0)
-    rises, rose = (np.sign(np.diff(np.take_along_axis(each, order, 0), axis=0)) for each in (after, before))
-    # Rounding may make two values equal, but never turns them round.
-    return list(after) if ((rises == rose) | (rises == 0)).all() and rises.sum() > 0.9 * rose.sum() else None
+    for axis in (0, 1) if before.shape[1] >= 16 else (0,):
+        order = before.argsort(axis)
+        rises, rose = (np.sign(np.diff(np.take_along_axis(each, order, axis), axis=axis)) for each in (after, before))
+        # Rounding may make two values equal, but never turns them round.
+        if ((rises == rose) | (rises == 0)).all() and rises.sum() > 0.9 * rose.sum():
+            return list(after)
+    return None
 
 
 def _equal(keys: Column, group: list[int]) -> list[list[int]]:
@@ -254,3 +230,93 @@ def _sets(group: list[int], key: Callable[[int], Any]) -> list[list[int]]:
     for member in group:
         sets[key(member)].append(member)
     return [same for same in sets.values() if len(same) > 1]
+
+
+def _is_moved_or_mixed(fields: list[Column], outputs: list[Column]) -> bool:
+    """Whether the bulk of an item is in another's example, or its numbers have changed while their shape has not."""
+    field, rows = max(fields, key=_weight), max(outputs, key=_weight)
+    if not (_are_arrays(field) and _are_arrays(rows)) or _weight(field) <= len(field):
+        return False
+    if rows[0].dtype.kind == "f" and all(row.shape == value.shape for row, value in zip(rows, field, strict=True)):
+        return True
+    lost = next((value for row, value in zip(rows, field, strict=True) if not _holds(row, value, True)), None)
+    return lost is None or any(_holds(row, lost, False) for row in rows)
+
+
+def _clues(fields: list[Column], outputs: list[Column]) -> Clues:
+    count, texts = min(len(fields[0]), _BETTORS), [column for column in fields if isinstance(column[0], str | tuple)]
+    bulk = max(fields, key=_weight)
+    if texts and not (_are_arrays(bulk) and bulk[0].ndim):
+        words = [" ".join(_text(column[k]) for column in texts) for k in range(count)]
+        contents = [np.frombuffer(f" {text} ".encode(errors="replace"), np.uint8) for text in words]
+        lengths = [list(map(len, words)), [len(text.split()) for text in words]]
+    else:
+        texts, contents = [], [_tokens(value) for value in bulk[:count]]
+        lengths = [[value.size if isinstance(value, np.ndarray) else 0 for value in bulk[:count]]] * 2
+    sequences = [column[:count] for column in outputs if _are_arrays(column) and column[0].ndim]
+    tokens = [column for column in sequences if column[0].dtype.kind in "iu" and _are_tokens(column)]
+    # Columns whose lengths go together, as an input's and its shifted labels', count once.
+    unpadded = map(_unpadded_lengths, tokens or sorted(sequences, key=_weight)[-1:])
+    example_lengths = sum({(each - each[0]).tobytes(): each for each in unpadded}.values(), np.zeros(count, int))
+    example_contents = [np.concatenate([_tokens(None), *(_tokens(each[k]) for each in tokens)]) for k in range(count)]
+    survivors, labels = _survivors(fields, outputs, counts_ids=not texts)
+    contents = [content[:_CONTENT] for content in contents]
+    return Clues(np.array(lengths), example_lengths, contents, example_contents, survivors, labels[:count])
+
+
+def _survivors(
+    fields: list[Column], outputs: list[Column], counts_ids: bool
+) -> tuple[dict[tuple[int, int], bool], Array]:
+    """See `Clues`. Beside text, ids in order say nothing about the tokens, while labels have to go with them."""
+    survivors: dict[tuple[int, int], bool] = {}
+    labels = [np.zeros(len(fields[0]))]
+    for (first, field), (second, output) in itertools.product(_scalars(fields), _scalars(outputs)):
+        if np.array_equal(np.sort(field), np.sort(output)):
+            is_kept = survivors[first, second] = bool((field == output).all())
+            is_id = len(set(field.tolist())) == len(field) and (field == field.round()).all()
+            if is_kept and (counts_ids or not is_id):
+                labels.append(field)
+    # Of two fields with the same values, each is the other out of order.
+    placed = {part for pair, is_kept in survivors.items() if is_kept for part in enumerate(pair)}
+    survivors = {pair: x for pair, x in survivors.items() if x or placed.isdisjoint(enumerate(pair))}
+    return survivors, np.unique(labels, axis=1, return_inverse=True)[1].ravel()
+
+
+def _scalars(columns: list[Column]) -> list[tuple[int, Array]]:
+    """The columns that have one number for each item, by their places."""
+    single = (
+        (at, column) for at, column in enumerate(columns) if _are_arrays(column) and _weight(column) == len(column)
+    )
+    return [
+        (at, np.array([value.item() for value in column], np.float32)) for at, column in single if column[0].size == 1
+    ]
+
+
+def _text(value: Any) -> str:
+    return " ".join(value) if isinstance(value, tuple) else str(value)
+
+
+def _tokens(value: Any) -> Array:
+    is_tokens = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+    return value.ravel()[:_CONTENT].astype(int) if is_tokens else np.empty(0, int)
+
+
+def _are_tokens(column: Column) -> bool:
+    """Not a mask, and not labels of which some are ignored."""
+    values = np.concatenate([row.ravel() for row in column])
+    return bool(values.size and values.min() >= 0 and values.max() > 1)
+
+
+def _unpadded_lengths(column: Column) -> Array:
+    """Padding is the longest run of one value at either end of a row."""
+    sizes = np.array([row.size for row in column])
+    if np.ptp(sizes) or not sizes[0]:
+        return sizes
+    rows = np.stack([row.ravel() for row in column])
+    ends = np.stack([rows[:, ::-1], rows])
+    runs = np.logical_and.accumulate(ends == ends[..., :1], 2).sum(2)
+    if runs.max() < 2:
+        return sizes
+    side = runs.max(1).argmax()
+    padding = ends[side, runs[side] == runs.max(), 0].min()
+    return np.asarray(sizes - np.where(ends[side, :, 0] == padding, runs[side], 0))

@@ -13,20 +13,24 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.aliases import Array
+from lightning_pergrad.base.containment import MEASURE, WRITE
+from lightning_pergrad.base.library_internals import accumulates, logging_step
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.identity import SampleIdTracker, base_indices
 from lightning_pergrad.integration.pulls import Pulls, takes_iterator
 from lightning_pergrad.integration.shadows import Shadow
-from lightning_pergrad.monitor.guard import MEASURE, WRITE
-from lightning_pergrad.monitor.run import Run
-from lightning_pergrad.reporting.interval import TAGS, Interval
-from lightning_pergrad.tracking.host_stats import Array
+from lightning_pergrad.output.interval import TAGS, Interval
+from lightning_pergrad.output.reporter import Destinations
+from lightning_pergrad.run.run import Run
+from lightning_pergrad.run.selection import held_by
 
 
 class Driver:
     """With automatic optimization a batch has one backward pass. With manual optimization anything may happen in it."""
 
-    def __init__(self, trainer: Any, run: Run, identity: SampleIdTracker | None) -> None:
+    def __init__(self, trainer: Any, run: Run, identity: SampleIdTracker | None, to: Destinations) -> None:
+        self._tags = {to.prefix(index) + tag for index in range(to.optimizers) for tag in TAGS}
         self.trainer, self.run, self._ids = trainer, run, identity
         self.automatic = trainer.lightning_module.automatic_optimization
         self._measuring = self._armed = self._stepped = False
@@ -35,7 +39,6 @@ class Driver:
         #: While `optimizer.step` runs, how many times its closure has.
         self._closures: int | None = None
         self._dataset: tuple[int, Array | None] | None = None
-        self._tags: set[str] = set()
         self._hooks = contextlib.ExitStack()
         #: How many calls of `optimizer.step` are running, and whether the next has been announced by the Trainer.
         self._depth, self._announced = 0, False
@@ -43,7 +46,7 @@ class Driver:
         if identity is not None and takes_iterator(trainer.lightning_module):
             self._pulls = Pulls(run, identity.delivered, trainer.optimizers)
             identity.wrap_iterators(self._pulls.wrap)
-        report = functools.partial(run.guard.report, MEASURE)
+        report = functools.partial(run.safeguard.report, MEASURE)
         self._hooks.callback(Shadow(trainer.precision_plugin, "pre_backward", self._before_backward, report).remove)
         if not self.automatic:
             # On all optimizers, since a wrapper such as SAM's steps an inner one that the Trainer does not know.
@@ -52,7 +55,7 @@ class Driver:
             run.skipper.last_chance = self._before_update
 
     def start(self) -> None:
-        self.run.reports.examiner.look_in(self.trainer.train_dataloader, self.trainer.datamodule)
+        self.run.look_in(self.trainer.train_dataloader, self.trainer.datamodule)
         self._publish([])
 
     @property
@@ -126,7 +129,7 @@ class Driver:
             if self.automatic or self.run.ranks.count == 1 or skips:
                 self._commit()
         if index is not None:
-            self.run.judge(optimizer, index, trainers.logging_step(self.trainer))
+            self.run.judge(optimizer, index, logging_step(self.trainer))
 
     def _number(self, optimizer: Optimizer) -> int | None:
         """Which of the Trainer's optimizers this is, or else shares its parameters with."""
@@ -171,15 +174,15 @@ class Driver:
 
     def _commit(self) -> None:
         trainer = self.trainer
-        self.run.commit(trainers.logging_step(trainer), trainers.is_due(trainer, trainer.log_every_n_steps))
+        self.run.commit(logging_step(trainer), trainers.is_due(trainer, trainer.log_every_n_steps))
 
     def end_batch(self) -> None:
         self.run.end()
         self._fresh = self._stepped
         if not self.automatic and self.run.ranks.count > 1:
             self._commit()  # Ranks need not agree on which optimizers step, but all of them get here.
-        logs = trainers.is_due(self.trainer, self.trainer.log_every_n_steps) or self.run.reports.steps.overdue
-        if logs and not trainers.accumulates(self.trainer):
+        logs = trainers.is_due(self.trainer, self.trainer.log_every_n_steps) or self.run.steps.is_overdue
+        if logs and not accumulates(self.trainer):
             self._publish(self.run.report())
 
     def refresh(self) -> None:
@@ -187,36 +190,34 @@ class Driver:
         self.run.end()
         if self._ids is not None:
             self._ids.forget()
-        self._publish(self.run.reports.intervals())
+        self._publish(self.run.intervals())
 
     def _publish(self, intervals: list[Interval]) -> None:
         """A value that is not known, yet or any more, is NaN."""
-        metrics, outputs = self.trainer.callback_metrics, self.run.reports.outputs
-        tags = (outputs.prefix(index) + tag for index in range(outputs.optimizers) for tag in TAGS)
-        values = {tag: np.nan for tag in tags if tag not in metrics}
+        metrics = self.trainer.callback_metrics
+        values = dict.fromkeys(sorted(self._tags - metrics.keys()), np.nan)
         for interval in intervals:
             values |= {tag: np.nan for tag in self._tags if tag.startswith(interval.prefix)} | interval.metrics
-        metrics.update(zip(values, torch.tensor(list(values.values())), strict=True))
+        metrics.update(zip(values, torch.tensor(list(values.values())).unbind(), strict=True))
         self._tags |= values.keys()
 
     def start_epoch(self) -> None:
         """Once a reloaded loader has other samples under the same ids, the table must start again."""
         if self._ids is None or not hasattr(dataset := self._ids.dataset(), "__len__"):
             return
-        with self.run.guard(WRITE):
+        with self.run.safeguard(WRITE):
             before, self._dataset = self._dataset, (len(dataset), base_indices(dataset))
-            if before is not None and not all(map(np.array_equal, before, self._dataset)):  # type: ignore[arg-type]
-                self.run.reports.restart_samples(trainers.logging_step(self.trainer))
-            if (folder := self.run.reports.outputs.folder) is not None:
-                folder.base_indices = self._dataset[1]
+            is_same = before is None or all(map(np.array_equal, before, self._dataset))  # type: ignore[arg-type]
+            self.run.set_dataset(self._dataset[1], None if is_same else logging_step(self.trainer))
 
     def close(self, alone: bool) -> None:
         self._hooks.close()
+        reader = None
         if self._ids is not None:
             self._ids.forget()
-            self.run.reports.examiner.fetch = None if alone else self._ids.example
-        self._publish(self.run.close(alone))
+            reader = self._ids.reader(needs_examples=callable(self.run.settings.preview))
+        self._publish(self.run.close(alone, reader))
 
 
 def _parameter_ids(optimizer: Optimizer) -> set[int]:
-    return {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+    return set(map(id, held_by([optimizer])))

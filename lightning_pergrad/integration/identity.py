@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
+from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.containers import Path, snapshot
+from lightning_pergrad.base.containment import IDENTIFY, Safeguard
+from lightning_pergrad.base.library_internals import combined_loader
 from lightning_pergrad.batch.description import Batch, BatchFormat
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
@@ -18,13 +21,11 @@ from lightning_pergrad.compiled.lookout import Lookout
 from lightning_pergrad.integration.collation import content_id
 from lightning_pergrad.integration.loaders import RUNNING, Tapped, tap, why_untapped
 from lightning_pergrad.integration.shadows import Shadow
-from lightning_pergrad.monitor.guard import Guard
+from lightning_pergrad.samples.evidence import Reader
 from lightning_pergrad.tracing.layout import FREE
 from lightning_pergrad.tracing.owners import NOBODY
 from lightning_pergrad.tracing.tracer import Tracer
-from lightning_pergrad.tracking.host_stats import Array
 
-_IDENTIFY = "identify samples"
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _KNOWN_CODE = ("lightning.", "pytorch_lightning.", "lightning_pergrad.integration.")
 _AS_ONE = "with examples= or after a hook, the batches of the loaders cannot be told apart"
@@ -39,9 +40,9 @@ class SampleIdTracker:
     """
 
     def __init__(
-        self, trainer: Any, callback: object, format: BatchFormat, guard: Guard, is_due: Callable[[], bool]
+        self, trainer: Any, callback: object, format: BatchFormat, safeguard: Safeguard, is_due: Callable[[], bool]
     ) -> None:
-        self._trainer, self._format, self._guard, self._is_due = trainer, format, guard, is_due
+        self._trainer, self._format, self._safeguard, self._is_due = trainer, format, safeguard, is_due
         self._callback = callback
         self._tracer: Tracer | None = None
         self._graphs = GraphHistory()
@@ -62,10 +63,10 @@ class SampleIdTracker:
 
     def _fail(self, error: Exception) -> None:
         self.forget()
-        self._guard.report(_IDENTIFY, error)
+        self._safeguard.report(IDENTIFY, error)
 
     def _loaders(self) -> list[Any]:
-        combined = self._trainer.fit_loop._combined_loader
+        combined = combined_loader(self._trainer)
         return [] if combined is None else list(combined.flattened)
 
     def _convert_batch(self, convert: Callable[[Any], Any], batch: Any) -> Any:
@@ -80,7 +81,7 @@ class SampleIdTracker:
 
     def delivered(self, batch: Any) -> Origin:
         """The origin of a batch as the loaders gave it."""
-        combined = self._trainer.fit_loop._combined_loader
+        combined = combined_loader(self._trainer)
         tree, loaders = combined.iterables, combined.flattened
         if tree is loaders[0]:
             return self._origin(tree, batch)
@@ -127,7 +128,10 @@ class SampleIdTracker:
         def arrive(batch: Any) -> Origin:
             with contextlib.suppress(ValueError):
                 if (sources := _sources(before, read_batch(batch, self._format, None, unknown), tracer)) is not None:
-                    return dataclasses.replace(unknown, ids=[ids[source] for source in sources], dim=self._format.dim)
+                    moved = [ids[source] for source in sources]
+                    return dataclasses.replace(
+                        unknown, ids=moved, dim=self._format.dim, is_confirmed=origin.confirmation()
+                    )
             return unknown
 
         self._arrival = arrive
@@ -147,7 +151,7 @@ class SampleIdTracker:
         """That of the batch, now that the hooks are done with it."""
         arrival = self._arrival
         self.forget()
-        with self._guard(_IDENTIFY):
+        with self._safeguard(IDENTIFY):
             return None if arrival is None else arrival(batch)
         return None
 
@@ -157,11 +161,12 @@ class SampleIdTracker:
         is_indexed = len(loaders) == 1 and isinstance(loaders[0], Tapped) and self._format.identifies
         return loaders[0].original.dataset if is_indexed else None
 
-    def example(self, sample: int | str) -> Any:
-        """A sample as the step would get it, fetched anew from the dataset, or `None` if it cannot be."""
+    def reader(self, needs_examples: bool) -> Reader | None:
+        """See `Tapped.reader`. Batch hooks would make another example of what is read."""
         if self.dataset() is None or self._has_hooks():
             return None
-        return self._loaders()[0].example(sample, self._format)
+        reader: Reader | None = self._loaders()[0].reader(self._format, needs_examples)
+        return reader
 
     def close(self) -> None:
         """Give the Trainer back its methods, and the loaders that it was given."""
@@ -172,7 +177,7 @@ class SampleIdTracker:
         is_last = not isinstance(self._trainer.strategy.process_dataloader, Shadow)
         if is_last and any(isinstance(loader, Tapped) for loader in loaders):
             originals = [loader.original if isinstance(loader, Tapped) else loader for loader in loaders]
-            self._trainer.fit_loop._combined_loader.flattened = originals
+            combined_loader(self._trainer).flattened = originals
 
 
 def _paired(tree: Any, batch: Any, loaders: list[Any], path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:

@@ -3,9 +3,9 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import operator
 import pickle
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,14 +13,17 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from lightning_pergrad.backward.sandbox import streams_rewound
+from lightning_pergrad.base import library_internals
 from lightning_pergrad.base.containers import snapshot
 from lightning_pergrad.base.containment import contain, surround
 from lightning_pergrad.base.reasons import first_line
 from lightning_pergrad.batch.description import BatchFormat, Form
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.integration.collation import Collate, OrderCheck, collated_alone, content_id, only_example
+from lightning_pergrad.integration.collation import MOVED, Collate, check_order, content_id
+from lightning_pergrad.integration.dataset_reader import read_samples_anew
+from lightning_pergrad.integration.order_evidence import Clues, OrderEvidence
+from lightning_pergrad.samples.evidence import Reader
 
 RUNNING = "the loader was already running, or its batch could not be followed"
 _STOCK = ("torch.", "torchdata.")
@@ -34,57 +37,70 @@ class Delivery(NamedTuple):
         return self.origins.get(format) or Origin(why=RUNNING)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Checked:
+    origin: Origin
+    clues: Clues | None = None
+
+
 class _Labelled(NamedTuple):
     """A tuple, so that the loader pins the batch in it."""
 
     batch: Any
-    origins: list[Origin]
+    origins: list[_Checked]
 
 
 class _LabellingCollate:
     """Runs in the loader's workers in place of `collate`, so that what is known of a batch travels with it."""
 
     def __init__(self, collate: Collate, formats: Sequence[BatchFormat], is_stream: bool, is_batched: bool) -> None:
-        self._collate, self._is_stream, self._is_batched = collate, is_stream, is_batched
-        self._checks = [(format, OrderCheck(collate, format)) for format in formats]
+        self._collate, self._formats, self._is_stream, self._is_batched = collate, list(formats), is_stream, is_batched
 
     def __reduce__(self) -> Any:
-        formats = [_for_another_process(format) for format, _ in self._checks]
+        formats = list(map(_for_another_process, self._formats))
         return type(self), (self._collate, formats, self._is_stream, self._is_batched)
 
     def __call__(self, items: Any) -> Any:
-        # The caller is the loader's fetcher. Reading the indices there leaves the sampler and the dataset as they are.
-        indices = sys._getframe(1).f_locals.get("possibly_batched_index")
-        return surround(_pass_over, self._collate, lambda collate, items: self._label(collate, items, indices), items)
+        # Reading the indices from the caller leaves the sampler and the dataset as they are.
+        caller = getattr(inspect.currentframe(), "f_back", None)
+        return surround(_pass_over, self._collate, lambda collate, items: self._label(collate, items, caller), items)
 
-    def _label(self, collate: Collate, items: Any, indices: Any) -> _Labelled:
+    def _label(self, collate: Collate, items: Any, caller: Any) -> _Labelled:
+        indices = library_internals.indices_in(caller)
         kept: list[Any] | None = None
         if self._is_batched and isinstance(items, Iterator):
             items = _noting(items, kept := [])
         elif self._is_batched and isinstance(items, list):
             kept = items if self._collate is default_collate else list(map(snapshot, items))
         batch = collate(items)
-        return _Labelled(batch, [self._origin(format, check, indices, kept, batch) for format, check in self._checks])
+        return _Labelled(batch, [self._check(format, indices, kept, batch) for format in self._formats])
 
-    def _origin(self, format: BatchFormat, check: OrderCheck, indices: Any, items: Any, batch: Any) -> Origin:
+    def _check(self, format: BatchFormat, indices: Any, items: Any, batch: Any) -> _Checked:
         # The items are the user's, and whatever is odd about them only means that their ids are not established.
         count = len(items) if items else None
         try:
             if not self._is_batched and self._is_stream and format.identifies:
                 described = read_batch(batch, format)
-                return Origin([content_id(described.example(k)) for k in range(described.size)], dim=format.dim)
+                return _Checked(
+                    Origin([content_id(described.example(k)) for k in range(described.size)], dim=format.dim)
+                )
             if not self._is_batched:
                 raise UnknownIds("the loader has batch_size=None, so each of its items is a whole batch")
             if not items or not (self._is_stream or (hasattr(indices, "__len__") and len(indices) == len(items))):
                 raise UnknownIds("the dataset's __getitems__ does not give a list with an item for each index")
-            ids = None if not format.identifies else list(map(content_id, items)) if self._is_stream else _ids(indices)
+            ids = None
+            if format.identifies:
+                ids = list(map(content_id, items)) if self._is_stream else _ids(indices)
             if self._collate is not default_collate:
-                return dataclasses.replace(check.origin(items, batch), ids=ids)
-            return Origin(ids, count=count, form=Form.RAGGED if format.examples else Form.STACKED, by_row=format.packed)
+                origin, clues = check_order(items, batch, format)
+                return _Checked(dataclasses.replace(origin, ids=ids), clues)
+            form = Form.RAGGED if format.examples else Form.STACKED
+            return _Checked(Origin(ids, count=count, form=form, by_row=format.packed))
         except UnknownIds as error:
-            return Origin(why=str(error), count=count)
+            return _Checked(Origin(why=str(error), count=count))
         except Exception as error:
-            return Origin(why=f"the batch could not be matched to its items ({first_line(error)})", count=count)
+            why = f"the batch could not be matched to its items ({first_line(error)})"
+            return _Checked(Origin(why=why, count=count))
 
 
 def _pass_over(error: Exception) -> None:
@@ -134,13 +150,9 @@ class _Unlabelling:
         contain(_pass_over, self._deliver, *result)
         return result.batch
 
-    def _deliver(self, batch: Any, origins: list[Origin]) -> None:
+    def _deliver(self, batch: Any, checked: list[_Checked]) -> None:
         if (tapped := self.pergrad_tap()) is not None:
-            # Moving a batch to the device may replace the tensors in its containers.
-            if not all(origin.is_plain for origin in origins):
-                host = snapshot(batch)
-                origins = [dataclasses.replace(origin, host=host) for origin in origins]
-            tapped.deliveries.append(Delivery(batch, dict(zip(self.pergrad_formats, origins, strict=True))))
+            tapped.deliver(batch, dict(zip(self.pergrad_formats, checked, strict=True)))
 
 
 class Tapped:
@@ -148,17 +160,20 @@ class Tapped:
 
     __slots__ = ("deliveries", "formats", "original")
     original: DataLoader[Any]
-    formats: list[BatchFormat]
+    #: The ways in which its batches are read, each with the record of the `collate_fn`.
+    formats: dict[BatchFormat, OrderEvidence]
     #: The latest batches. The Trainer may fetch one ahead.
     deliveries: deque[Delivery]
 
     def _get_iterator(self) -> Any:
-        return surround(_pass_over, self.original._get_iterator, self._labelled_iterator)
+        return surround(
+            _pass_over, functools.partial(library_internals.new_iterator, self.original), self._labelled_iterator
+        )
 
     def _labelled_iterator(self, get_iterator: Callable[[], Any]) -> Any:
         loader, collate = self.original, self.original.collate_fn
-        is_stream = isinstance(loader.dataset, IterableDataset)
-        vars(loader)["collate_fn"] = _LabellingCollate(collate, self.formats, is_stream, loader._auto_collation)
+        is_stream, is_batched = isinstance(loader.dataset, IterableDataset), library_internals.is_batching(loader)
+        vars(loader)["collate_fn"] = _LabellingCollate(collate, list(self.formats), is_stream, is_batched)
         try:
             iterator = get_iterator()
         finally:
@@ -167,26 +182,34 @@ class Tapped:
         iterator.pergrad_tap, iterator.pergrad_formats = weakref.ref(self), list(self.formats)
         return iterator
 
+    def deliver(self, batch: Any, checked: Mapping[BatchFormat, _Checked]) -> None:
+        origins = {}
+        for format, each in checked.items():
+            origin = each.origin
+            if each.clues is not None:
+                evidence = self.formats.setdefault(format, OrderEvidence())
+                origin = dataclasses.replace(origin, is_confirmed=evidence.is_confirmed)
+                if not evidence.add(each.clues, origin.ids or ()):
+                    origin = dataclasses.replace(origin, ids=None, why=MOVED, is_confirmed=None)
+            # Moving a batch to the device may replace the tensors in its containers.
+            origins[format] = origin if origin.is_plain else dataclasses.replace(origin, host=snapshot(batch))
+        self.deliveries.append(Delivery(batch, origins))
+
     def delivery_of(self, batch: Any) -> Delivery | None:
         for delivery in list(self.deliveries)[::-1]:
             if delivery.batch is batch:
                 return delivery
         return None
 
-    def example(self, index: Any, format: BatchFormat) -> Any:
-        """A sample of the dataset as it would be in a batch, or `None` if ids are not its indices."""
+    def reader(self, format: BatchFormat, needs_examples: bool) -> Reader | None:
+        """What reads samples anew, if ids are the dataset's indices. With `needs_examples`, raw items will not do."""
         origins = (delivery.origin(format) for delivery in self.deliveries)
         loader, origin = self.original, next((origin for origin in origins if origin.ids is not None), None)
         if origin is None or isinstance(loader.dataset, IterableDataset) or origin.dim != format.dim:
             return None
-        row, _, place = str(index).partition("/")
-        if not row.isdecimal():
+        if needs_examples and loader.collate_fn is not default_collate:
             return None
-        with streams_rewound(()):
-            fetch = getattr(loader.dataset, "__getitems__", None)
-            (item,) = fetch([int(row)]) if fetch else [loader.dataset[int(row)]]
-        (batch,) = collated_alone(loader.collate_fn, [item])
-        return read_batch(batch, format).example(int(place)) if place else only_example(batch, format, origin)
+        return functools.partial(read_samples_anew, loader, format)
 
     def __reduce_ex__(self, _: Any) -> Any:
         return copy.copy, (self.original,)
@@ -196,7 +219,7 @@ def why_untapped(loader: Any) -> str | None:
     kind = type(loader)
     if not issubclass(kind, DataLoader):
         return f"the batches come from a {kind.__name__}, not a DataLoader"
-    is_stock = all(getattr(kind, name).__module__.startswith(_STOCK) for name in ("__iter__", "_get_iterator"))
+    is_stock = all(getattr(kind, name).__module__.startswith(_STOCK) for name in library_internals.ITERATION_METHODS)
     return None if is_stock else f"{kind.__name__} has its own way of iterating"
 
 
@@ -208,11 +231,10 @@ def tap(loader: Any, format: BatchFormat) -> Any:
             return loader
         tapped = object.__new__(_tapped_class(loader.__class__))
         tapped.__dict__ = loader.__dict__
-        tapped.original, tapped.formats, tapped.deliveries = loader, [], deque(maxlen=2)
-        if isinstance(loader._iterator, _Unlabelling):  # Persistent workers from an earlier fit.
-            loader._iterator.pergrad_tap = weakref.ref(tapped)
-    if format not in tapped.formats:
-        tapped.formats.append(format)
+        tapped.original, tapped.formats, tapped.deliveries = loader, {}, deque(maxlen=2)
+        if isinstance(iterator := library_internals.persistent_iterator(loader), _Unlabelling):  # From an earlier fit.
+            iterator.pergrad_tap = weakref.ref(tapped)
+    tapped.formats.setdefault(format, OrderEvidence())
     return tapped
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.containment import MEASURE
 from lightning_pergrad.batch.origin import Origin
-from lightning_pergrad.monitor.guard import MEASURE
-from lightning_pergrad.monitor.run import Run
+from lightning_pergrad.run.run import Run
 
 
 def takes_iterator(module: Any) -> bool:
@@ -65,13 +65,13 @@ class _Iterator:
 
     def __next__(self) -> Any:
         run = self._pulls.run
-        with run.guard(MEASURE):
+        with run.safeguard(MEASURE):
             run.pause()
         try:
             pulled = next(self._iterator)
-            with run.guard(MEASURE):
+            with run.safeguard(MEASURE):
                 self._pulls.add(pulled[0])
         finally:
-            with run.guard(MEASURE):
+            with run.safeguard(MEASURE):
                 run.resume()
         return pulled

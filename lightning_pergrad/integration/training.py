@@ -6,6 +6,7 @@ Its callbacks see neither batches nor losses, so some of its methods are shadowe
 import contextlib
 import dataclasses
 import functools
+import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,19 +15,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pergrad.api.monitor import Monitor
 from lightning_pergrad.backward.options import Reduction
+from lightning_pergrad.base.containment import IDENTIFY, MEASURE, WRITE
 from lightning_pergrad.integration.accelerated import BatchOrigins
 from lightning_pergrad.integration.identity import base_indices
-from lightning_pergrad.integration.reporters import TrainerReporters
+from lightning_pergrad.integration.report_to import TrainerBoard, TrainerReporters
 from lightning_pergrad.integration.shadows import Shadow
-from lightning_pergrad.monitor import reductions
-from lightning_pergrad.monitor.guard import MEASURE, WRITE
-from lightning_pergrad.monitor.loop import Monitor
-from lightning_pergrad.reporting import formats
-from lightning_pergrad.reporting.loggers import Events
-from lightning_pergrad.reporting.reporter import Outputs
+from lightning_pergrad.output import formats
+from lightning_pergrad.output.reporter import Destinations
+from lightning_pergrad.run import reductions
+from lightning_pergrad.samples.evidence import Reader
 
-_IDENTIFY = "identify samples"
 _SUPPORTED = ("NO", "FSDP", "MULTI_")
 
 
@@ -54,7 +54,7 @@ class Training(Monitor):
         if log_dir is None and args.push_to_hub:  # The Hub gets all of `output_dir` but such names.
             log_dir = os.path.join(args.output_dir, "_logs")
         if writer is not None:
-            loggers.append(Events(writer.get_logdir(), writer))
+            loggers.append(TrainerBoard(writer))
         log_dir = log_dir or (args.output_dir if writer is None else writer.get_logdir())
         every = log_every_n_steps or int(trainer.state.logging_steps) or 500
         super().__init__(trainer.model_wrapped, log_dir, log_every_n_steps=every, loggers=loggers, **settings)
@@ -64,15 +64,14 @@ class Training(Monitor):
         self._computed: Any = None
 
     def start(self, loader: Any, checkpoint: str | None) -> None:
-        trainer, guard = self._trainer, self._run.guard
+        trainer, safeguard = self._trainer, self._run.safeguard
         if checkpoint is not None and (path := Path(checkpoint, self._file)).exists():
-            with guard("continue the checkpoint's statistics"):
+            with safeguard("continue the checkpoint's statistics"):
                 self.load_state_dict(torch.load(path, weights_only=True))
-        self._run.reports.examiner.look_in(trainer, loader)
-        with guard(_IDENTIFY):
+        self._run.look_in(trainer, loader)
+        with safeguard(IDENTIFY):
             self._origins.follow(loader)
-            if (folder := self._run.reports.outputs.folder) is not None:
-                folder.base_indices = base_indices(trainer.train_dataset)
+            self._run.set_dataset(base_indices(trainer.train_dataset))
         self._shadow(trainer, "get_resumed_dataloader", self._resume_loader)
         self._shadow(trainer, "get_batch_samples", functools.partial(self._unless_ended, self._fetch))
         self._shadow(trainer, "training_step", functools.partial(self._unless_ended, self._train_on))
@@ -98,15 +97,16 @@ class Training(Monitor):
             raise
 
     def _report_error(self, error: Exception) -> None:
-        with self._run.guard(MEASURE):
+        with self._run.safeguard(MEASURE):
             raise error
 
-    def _outputs(self, *args: Any) -> Outputs:
-        """Advice names the Trainer's own argument."""
-        outputs = super()._outputs(*args)
+    def _destinations(self, *args: Any) -> Destinations:
+        """The Trainer may upload its `output_dir`, and advice names its own argument."""
+        to = super()._destinations(*args)
         return dataclasses.replace(
-            outputs,
-            say=lambda text: outputs.say(text.replace("accumulate_grad_batches", "gradient_accumulation_steps")),
+            to,
+            uploaded=Path(self._trainer.args.output_dir),
+            say=lambda text: to.say(text.replace("accumulate_grad_batches", "gradient_accumulation_steps")),
         )
 
     def _due(self, every: int) -> bool:
@@ -117,13 +117,13 @@ class Training(Monitor):
 
     def _resume_loader(self, method: Callable[..., Any], *args: Any) -> Any:
         loader = method(*args)
-        with self._run.guard(_IDENTIFY):
+        with self._run.safeguard(IDENTIFY):
             self._origins.follow(loader)
         return loader
 
     def _fetch(self, method: Callable[..., Any], epoch_iterator: Any, *args: Any) -> Any:
         def note(batch: Any) -> Any:
-            with self._run.guard(_IDENTIFY):
+            with self._run.safeguard(IDENTIFY):
                 self._origins.note(batch)
             return batch
 
@@ -132,7 +132,7 @@ class Training(Monitor):
 
     def _train_on(self, method: Callable[..., Any], model: Any, inputs: Any, *args: Any) -> Any:
         self._step, origin = self._trainer.state.global_step + 1, None
-        with self._run.guard(_IDENTIFY):
+        with self._run.safeguard(IDENTIFY):
             origin = self._origins.take(inputs)
         with self._capture(inputs, origin):
             result = method(model, inputs, *args)
@@ -148,7 +148,7 @@ class Training(Monitor):
 
     def _backward(self, method: Callable[..., Any], loss: Tensor, *args: Any) -> Any:
         if self._run.is_measuring:
-            with self._run.guard(MEASURE):
+            with self._run.safeguard(MEASURE):
                 watched, reduction = self._as_written(loss)
                 self._run.watch(watched, 1.0, reduction if self._infers else None)
         return method(loss, *args)
@@ -174,19 +174,21 @@ class Training(Monitor):
         """Put the running statistics in the checkpoint that has just been saved."""
         folder = Path(self._trainer.args.output_dir, f"checkpoint-{self._trainer.state.global_step}")
         if folder.is_dir():
-            with self._run.guard(WRITE), formats.atomically(folder / self._file, "wb") as file:
+            with self._run.safeguard(WRITE), io.BytesIO() as file:
                 torch.save(self.state_dict(), file)
+                formats.write(folder / self._file, file.getvalue())
 
     def _end(self, method: Callable[..., Any], *args: Any) -> Any:
-        if (tapped := self._origins.tapped) is not None:
-            self._run.reports.examiner.fetch = functools.partial(tapped.example, format=self._run.settings.format)
-        self.stop(alone=False)
+        settings, tapped = self._run.settings, self._origins.tapped
+        self.stop(
+            alone=False, reader=None if tapped is None else tapped.reader(settings.format, callable(settings.preview))
+        )
         return method(*args)
 
-    def stop(self, alone: bool) -> None:
+    def stop(self, alone: bool, reader: Reader | None = None) -> None:
         """Write what is left, and give the Trainer back its methods. Collective, unless this rank stops `alone`."""
         try:
-            self._close(alone)
+            self._close(alone, reader)
             self.reporters.add_to_history()
         finally:
             self._shadows.close()

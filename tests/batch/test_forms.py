@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from lightning_pergrad.base.containers import map_batch, tensors_in
 from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.batch.reading import read_batch
+from lightning_pergrad.output.stored import read_details
 from tests import oracle
 from tests.batch import forms
 from tests.batch.forms import FORMS, Frozen, listed, norm
@@ -212,7 +212,7 @@ def test_each_samples_preview_is_of_its_own_data(form):
     case = form()
     case.options["preview"] = size
     case.fit(max_epochs=1)
-    samples = json.loads(Path("logs/run/pergrad/details.json").read_text())["samples"]
+    samples = read_details(Path("logs/run/pergrad"))["samples"]
     assert {i: found["preview"]["text"] for i, found in samples} == dict(enumerate(map(size, case.data)))
 
 

@@ -14,10 +14,10 @@ from lightning_pergrad.base.containers import tensors_in
 from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.integration.collation import content_id
 from lightning_pergrad.integration.loaders import tap
-from lightning_pergrad.reporting import formats
 from tests import oracle
 from tests.batch import forms
 from tests.batch.forms import Frozen, listed, norm
+from tests.tables import csv_rows
 from tests.training import fit, trainer
 
 
@@ -89,7 +89,7 @@ def test_a_streams_samples_go_by_their_content_and_have_a_table(kind, size, work
     net, data = nn.Linear(5, 3), torch.randn(12, 5)
     steps = fit(Frozen(net, squares), DataLoader(kind(data), size, num_workers=workers), max_epochs=2)
     assert_own_norms(steps, net, {content_id(row): row for row in data})
-    assert [row["visits"] for row in formats.read_samples("logs/run/pergrad/samples.csv")] == ["2"] * 12
+    assert [row["visits"] for row in csv_rows("logs/run/pergrad/samples.csv")] == ["2"] * 12
 
 
 def test_an_id_from_content_is_the_same_in_every_process_and_tells_items_apart():
@@ -162,8 +162,9 @@ def test_a_sample_is_fetched_by_its_id(form):
     case = form()
     tapped = tap(DataLoader(case.data, 4, collate_fn=case.collate), BatchFormat())
     next(iter(tapped))
-    found = tensors_in(tapped.example(7, BatchFormat()))
-    assert any(torch.equal(t, next(tensors_in(case.data[7]))) for t in found)
+    ((key, item),) = tapped.reader(BatchFormat(), needs_examples=False)([7])
+    assert key == 7
+    assert any(torch.equal(t, next(tensors_in(case.data[7]))) for t in tensors_in(item))
 
 
 def test_the_fetcher_has_the_indices_under_the_name_that_is_read():

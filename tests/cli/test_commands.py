@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lightning_pergrad.cli.main import main
-from lightning_pergrad.monitor.run import Run
+from lightning_pergrad.run.run import Run
 from tests.training import scalars
 
 CONFIGS = Path(__file__).parents[2] / "configs"

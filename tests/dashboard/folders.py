@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from lightning_pergrad.reporting import formats
+from lightning_pergrad.output import formats
 
 NAN = math.nan
 LAYERS = ("net.a", "net.b")
@@ -69,6 +69,7 @@ def write(run, lines, flags=(), rows=(), outliers=(), previews=(), similar=(), s
     folder, previews = run / label, dict(previews)
     if not run.exists():
         EventFileWriter(str(run)).close()
+    folder.mkdir(exist_ok=True)
     flags = [*flags, *([o[key] for key in ("step", "optimizer", "position", "sample", "norm")] for o in outliers)]
     by_cause = {cause: [each["sample"] for each in rows if each["cause"] == cause] for cause in CAUSES}
     top = [each for rank, each in enumerate(rows) if rank < 1000 or each["cause"]]
@@ -84,13 +85,13 @@ def write(run, lines, flags=(), rows=(), outliers=(), previews=(), similar=(), s
         counts = {cause: len(ids) for cause, ids in by_cause.items()}
         stored["audit"] = {"samples": len(rows), "basis": rows[0]["basis"], "compared": len(rows), "causes": counts}
         stored["audit"] |= {"by_cause": by_cause, "similar": similar}
-        with formats.atomically(folder / formats.SAMPLES) as file:
+        with (folder / formats.SAMPLES).open("w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, rows[0])
             writer.writeheader()
             for each in rows:
                 writer.writerow(each | {name: formats.to_cell(each[name]) for name in ("sample", "duplicate_of")})
-    with formats.atomically(folder / formats.DETAILS) as file:
+    with (folder / formats.DETAILS).open("w") as file:
         json.dump(stored | details, file)
-    with formats.atomically(folder / "history-0000-1.jsonl") as file:
+    with (folder / "history-0000-1.jsonl").open("w") as file:
         history = [{"version": formats.VERSION, "first_step": 0}, {"flags": flags}, *lines]
         file.write("\n".join(map(json.dumps, history)))

@@ -19,8 +19,8 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from torch import nn
 
 from lightning_pergrad import Monitor, read_marks
-from lightning_pergrad.dashboard.link import link
-from lightning_pergrad.reporting import formats
+from lightning_pergrad.output import formats
+from lightning_pergrad.output.link import link
 from tests.dashboard.browser import Tab, tensorboard
 from tests.dashboard.folders import NAN, line, outlier, picture, png, row, steady, write
 

@@ -1,6 +1,5 @@
 import dataclasses
 import math
-import warnings
 
 import pytest
 import torch
@@ -107,7 +106,9 @@ def test_a_batch_size_that_is_in_doubt_is_not_guessed():
 def test_one_line_of_coverage_is_printed(capsys):
     fit(Task())
     said = capsys.readouterr().out
-    assert said.startswith("pergrad: coverage 100% of 147 parameters.\n")
+    assert said.startswith(
+        "pergrad: coverage 100% of 147 parameters. Previews of the training data are kept in logs/run/"
+    )
     assert said.count("pergrad: coverage") == 1
 
 
@@ -133,11 +134,9 @@ def test_the_first_step_catches_a_rule_whose_shares_do_not_sum(monkeypatch):
 
 def test_scalars_reach_other_loggers_and_callback_metrics():
     task, checkpoint = Task(), ModelCheckpoint("best", monitor="pergrad/variance")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        options = {"logger": CSVLogger("csv", "", 0), "log_every_n_steps": 50, "enable_checkpointing": True}
-        fit(task, callbacks=[checkpoint], **options)
-    assert sum("no TensorBoardLogger" in str(warning.message) for warning in caught) == 1
+    options = {"logger": CSVLogger("csv", "", 0), "log_every_n_steps": 50, "enable_checkpointing": True}
+    fit(task, callbacks=[checkpoint], **options)
+    assert scalars("pergrad/variance", "csv/version_0") == {2: pytest.approx(float(checkpoint.best_model_score))}
     assert float(checkpoint.best_model_score) == oracle.approx(task.expected(2)[1], rel=1e-4)
     with open("csv/version_0/metrics.csv") as file:
         assert "pergrad/norm_max" in file.readline()

@@ -7,8 +7,9 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_pergrad import PerGradCallback
-from lightning_pergrad.dashboard.runs import read_history
-from lightning_pergrad.reporting import formats
+from lightning_pergrad.output.stored import read_history
+from lightning_pergrad.samples.preview_data import without_previews
+from tests.tables import csv_rows
 from tests.training import Task, dataset, fit, trainer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -31,7 +32,7 @@ def run(callbacks, epochs, ckpt_path=None):
 
 
 def table():
-    return list(formats.read_samples(Path("logs/run/pergrad/samples.csv")))
+    return list(csv_rows(Path("logs/run/pergrad/samples.csv")))
 
 
 def test_a_run_that_is_killed_and_resumed_continues_its_statistics(tmp_path):
@@ -47,7 +48,7 @@ def test_a_run_that_is_killed_and_resumed_continues_its_statistics(tmp_path):
         Path(folder).rename(f"whole_{folder}")
     with pytest.raises(RuntimeError, match="killed"):
         run([PerGradCallback(), LambdaCallback(on_train_batch_end=kill)], 3)
-    assert torch.load("saved/epoch=1.ckpt", weights_only=True)["callbacks"]["PerGradCallback"]["version"] == 2
+    assert torch.load("saved/epoch=1.ckpt", weights_only=True)["callbacks"]["PerGradCallback"]["version"] == 3
     run([resumed], 3, "saved/epoch=1.ckpt")
     assert resumed.noise_scales()[""] == pytest.approx(whole.noise_scales()[""], rel=1e-9, nan_ok=True)
     assert table() == want
@@ -67,7 +68,7 @@ def test_state_of_format_1_opens_whole():
     stored, callback = torch.load(FIXTURES / "v1/state.pt", weights_only=True), PerGradCallback(strict=True)
     callback.load_state_dict(stored)
     again = callback.state_dict()
-    assert json.loads(again["dossiers"]) == json.loads(stored["dossiers"]) | {"class_names": None}
+    assert again["details"] == json.dumps(without_previews(json.loads(stored["dossiers"])) | {"class_names": None})
     assert torch.equal(again["samples"]["indexed"], stored["samples"]["indexed"])
     assert torch.equal(again["trackers"][0]["noise"], stored["trackers"][0]["noise"])
     assert list(callback.noise_scales()) == ["", "1", "3"]

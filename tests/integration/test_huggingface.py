@@ -13,11 +13,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_pergrad import PerGradCallback
-from lightning_pergrad.dashboard import runs
+from lightning_pergrad import PerGradCallback, read_samples
 from lightning_pergrad.integration.training import Training
-from lightning_pergrad.reporting import formats
+from lightning_pergrad.output import formats, stored
 from tests import oracle
+from tests.tables import csv_rows
 from tests.training import hooks_on, scalars
 
 transformers = pytest.importorskip("transformers")
@@ -124,7 +124,7 @@ def assert_ids(trainer, seen):
 
 
 def table(folder="out/pergrad"):
-    return list(formats.read_samples(Path(folder, formats.SAMPLES)))
+    return list(csv_rows(Path(folder, formats.SAMPLES)))
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_resumed_training_keeps_its_ids_and_continues_its_statistics():
     assert_ids(trainer, seen)
     assert (min(seen), callback.noise_scales()[""]) == (6, pytest.approx(whole[0][""], rel=1e-4, nan_ok=True))
     assert [(row["sample"], row["visits"]) for row in table()] == [(row["sample"], "3") for row in whole[1]]
-    assert [line["step"] for line in runs.read_history(Path("out/pergrad")).lines[0]] == list(range(1, 13))
+    assert [line["step"] for line in stored.read_history(Path("out/pergrad")).lines[0]] == list(range(1, 13))
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -313,8 +313,26 @@ def test_previews_stay_out_of_what_is_pushed_to_the_hub():
     assert 'ignore_patterns=["_*"' in inspect.getsource(transformers.Trainer.push_to_hub)
 
 
+@pytest.mark.parametrize("log_dir", [None, "out/mine"])
+@pytest.mark.parametrize("report_to", ["none", "tensorboard"])
+def test_nothing_that_a_trainer_would_upload_has_previews_and_a_resumed_run_keeps_them(report_to, log_dir, capsys):
+    def preview(example):
+        return f"secret {example['input_ids'][0] - 1}"
+
+    options = {"report_to": report_to, "save_strategy": "steps", "save_steps": 1}
+    train({"preview": preview, "log_dir": log_dir}, **options)
+    holding = [path for path in Path("out").rglob("*.*") if path.is_file() and b"secret" in path.read_bytes()]
+    assert [path.parts[1] for path in holding] == ["_pergrad"]
+    assert f"kept in {holding[0].parent};" in capsys.readouterr().out.partition("pergrad:")[2].splitlines()[0]
+    assert set(read_samples(log_dir or "out")["preview"]) == {f"secret {index}" for index in range(11)}
+    last = max(Path("out").glob("checkpoint-*"))
+    resumed = PerGradTrainerCallback("elsewhere", strict=True)
+    make([resumed], **options).train(str(last))
+    assert resumed.samples()["preview"].str.startswith("secret").sum() == 11
+
+
 def test_advice_names_the_trainers_own_argument(capsys):
-    train()[2]._training._run.reports.console.say("Try accumulate_grad_batches=2.")
+    train()[2]._training._run._console.say("Try accumulate_grad_batches=2.")
     assert capsys.readouterr().out.endswith("Try gradient_accumulation_steps=2.\n")
 
 

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset, Subset, WeightedRandomSampler, default_collate
 
 from lightning_pergrad import PerGradCallback
-from lightning_pergrad.reporting import formats
+from tests.tables import csv_rows
 from tests.training import Task, dataset, fit, loader, trainer
 
 
@@ -76,7 +76,7 @@ def test_a_subset_is_indexed_by_position_and_the_table_gives_the_base_index():
     steps = fit(task, DataLoader(Subset(Subset(dataset(), inner), outer), 4, shuffle=True))
     for step, measurement in steps.items():
         assert [inner[outer[i]] for i in measurement.sample_ids] == true_ids(task)[step]
-    rows = formats.read_samples(Path("logs/run/pergrad/samples.csv"))
+    rows = csv_rows(Path("logs/run/pergrad/samples.csv"))
     assert {int(row["sample"]): int(row["base_index"]) for row in rows} == {i: inner[j] for i, j in enumerate(outer)}
 
 
@@ -107,7 +107,7 @@ def test_reloaded_loaders_and_a_dataset_that_changes():
         trainer([callback, note], max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(task)
     assert_identified(task, steps)
     for name, visits in [("samples-before-step-6.csv", ["2"] * 24), ("samples.csv", ["1"] * 16)]:
-        assert [row["visits"] for row in formats.read_samples(Path("logs/run/pergrad", name))] == visits
+        assert [row["visits"] for row in csv_rows(Path("logs/run/pergrad", name))] == visits
 
 
 def test_resuming_in_the_middle_of_an_epoch():

@@ -13,16 +13,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
 from lightning_pergrad import Monitor, PerGradCallback
-from lightning_pergrad.dashboard import runs
-from lightning_pergrad.reporting import files, formats
+from lightning_pergrad.output import formats, journal, stored
 from tests import oracle
+from tests.tables import csv_rows
 from tests.training import Steps, Task, assert_steps_match, fit, loader, network, scalars, trainer
-
-pytestmark = pytest.mark.filterwarnings("ignore:pergrad. there is no TensorBoardLogger")
 
 
 def samples(folder):
-    return [row["sample"] for row in formats.read_samples(formats.locate(folder, formats.SAMPLES))]
+    return [row["sample"] for row in csv_rows(formats.locate(folder, formats.SAMPLES))]
 
 
 def test_each_wandb_run_has_a_folder_and_gets_the_suspects(wandb):
@@ -91,7 +89,7 @@ def test_a_monitor_takes_fabrics_loggers(board):
     assert float(row["pergrad/variance"]) == pytest.approx(variance)
     assert scalars("pergrad/variance", folder) == {2: pytest.approx(variance)}
     assert (len(samples(folder / "pergrad")), len(list(folder.glob("events.*")))) == (24, 1)
-    assert runs.read_history(folder / "pergrad").lines[0]
+    assert stored.read_history(folder / "pergrad").lines[0]
 
 
 def test_what_is_no_logger_or_no_folder_is_refused():
@@ -109,17 +107,18 @@ def remote():
 
 
 def test_a_remote_folder_gets_what_a_local_one_does(remote, monkeypatch):
-    monkeypatch.setattr(files, "_REMOTE_HISTORY", 2000)
+    monkeypatch.setattr(journal, "_REMOTE_BYTES", 2000)
     for root in ("local", remote):
         torch.manual_seed(0)
         fit(Task(), loader(96), logger=TensorBoardLogger(root, name="", version="run"))
     fsspec.filesystem("memory").get(f"{remote}/run/pergrad", "copy", recursive=True)
     local, copy = Path("local/run/pergrad"), Path("copy")
     assert len(list(copy.glob(formats.HISTORY))) > 1
-    for name in (formats.SAMPLES, formats.DETAILS):
-        assert (copy / name).read_bytes() == (local / name).read_bytes()
-    assert json.dumps(runs.read_history(copy).lines, sort_keys=True) == json.dumps(
-        runs.read_history(local).lines, sort_keys=True
+    assert (copy / formats.SAMPLES).read_bytes() == (local / formats.SAMPLES).read_bytes()
+    there, here = (json.dumps(stored.read_details(folder) | {"previews": ""}) for folder in (copy, local))
+    assert there == here
+    assert json.dumps(stored.read_history(copy).lines, sort_keys=True) == json.dumps(
+        stored.read_history(local).lines, sort_keys=True
     )
     assert sorted(path.name for path in Path().iterdir()) == ["copy", "local"]
 
@@ -130,7 +129,7 @@ def test_an_earlier_run_in_a_remote_folder_is_set_aside(remote):
     with pytest.warns(UserWarning, match="now in pergrad-earlier-1"):
         plain_loop(net, Monitor(net, remote, sample_id=lambda batch: batch[2] + 100, strict=True))
     assert [min(map(int, samples(f"{remote}/{name}"))) for name in ("pergrad-earlier-1", "pergrad")] == [0, 100]
-    assert len(files.Folder(remote).names(formats.HISTORY)) == 1
+    assert len(fsspec.filesystem("memory").glob(f"{remote}/pergrad/{formats.HISTORY}")) == 1
     assert fsspec.filesystem("memory").glob(f"{remote}/events.*")
 
 
@@ -155,7 +154,7 @@ def test_several_callbacks_each_have_their_numbers_tags_and_folder():
         assert_steps_match(task, steps.seen, names=own)
         assert steps.seen[1].sample_ids.tolist() == torch.cat([batch[2] for batch in task.batches[1]]).tolist()
         oracle.assert_close(torch.tensor(scalars(f"{label}/variance")[1]), task.expected(1, names=own)[1], 1e-4)
-        assert (formats.is_label(label), len(samples(f"logs/run/{label}"))) == (True, 32)
+        assert (formats.label_of(label) == label, len(samples(f"logs/run/{label}"))) == (True, 32)
     assert "process_dataloader" not in vars(task.trainer.strategy)
 
 

@@ -16,10 +16,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pergrad import PerGradCallback
 from lightning_pergrad.factors import Outer
-from lightning_pergrad.monitor import assembly, window
-from lightning_pergrad.reporting import formats
+from lightning_pergrad.output import formats
+from lightning_pergrad.run import window
+from lightning_pergrad.statistics import step_queue
+from lightning_pergrad.statistics.outliers import Detector
 from lightning_pergrad.tracing import tracer
-from lightning_pergrad.tracking.outliers import Detector
+from tests.tables import csv_rows
 from tests.training import Task, assert_steps_match, dataset, fit, hooks_on, loader, network, trainer
 
 
@@ -84,9 +86,9 @@ FAULTS = {
     "tracing": (tracer, "infer", ZeroDivisionError("ours")),
     "out of memory": (Outer, "sq_norms", torch.OutOfMemoryError("ours")),
     "reading .grad": (window, "write_sq_norms", MemoryError("ours")),
-    "assembly": (assembly, "tabulate", KeyError("ours")),
+    "assembly": (step_queue, "read_row", KeyError("ours")),
     "tracking": (Detector, "flag", IndexError("ours")),
-    "full disk": (formats, "atomically", OSError(28, "No space left on device: ours")),
+    "full disk": (formats, "write", OSError(28, "No space left on device: ours")),
 }
 
 
@@ -116,7 +118,7 @@ def test_a_log_folder_that_cannot_be_written():
 def assert_nothing_left(model):
     assert not hooks_on(model)
     assert "process_dataloader" not in vars(model.trainer.strategy)
-    assert "convert_input" not in vars(model.trainer.precision_plugin)
+    assert vars(model.trainer.precision_plugin).keys().isdisjoint(["convert_input", "pre_backward"])
     assert type(model.trainer.train_dataloader) in (DataLoader, type(None))
 
 
@@ -206,7 +208,7 @@ def test_copying_and_pickling_in_the_middle_of_a_step():
 
 def test_ddp_spawn():
     trainer([PerGradCallback(strict=True)], strategy="ddp_spawn", devices=2).fit(Plain())
-    assert len(list(formats.read_samples(Path("logs/run/pergrad/samples.csv")))) == 48
+    assert len(list(csv_rows(Path("logs/run/pergrad/samples.csv")))) == 48
 
 
 def test_memory_is_flat_over_5000_steps():

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_pergrad import Monitor
-from tests.monitor.test_noise import batch_norm, contrastive, train
+from tests.run.test_noise import batch_norm, contrastive, train
 
 
 def gathered(net, a, b):

@@ -42,8 +42,9 @@ def test_an_input_that_missed_normalisation_is_reported_at_the_next_logging_step
     assert outlier.layers["net.1"] == oracle.approx(first)
     assert outlier.first_layer == "net.4"
     assert outlier.preview.argmax() == data.dataset[331][0].argmax()
-    assert {"pergrad/outlier_images"} == set(events().Tags()["images"])
-    assert b"sample 331" in events().Tensors("pergrad/outliers/text_summary")[0].tensor_proto.string_val[0]
+    assert {"pergrad/outlier_images"} == set((shown := events("logs/run/pergrad")).Tags()["images"])
+    assert not events().Tags()["images"]
+    assert b"sample 331" in shown.Tensors("pergrad/outliers/text_summary")[0].tensor_proto.string_val[0]
 
 
 def test_outliers_are_delivered_when_training_fails():

@@ -1,6 +1,5 @@
 """Which samples have previews when a run ends, and of what."""
 
-import json
 import random
 from pathlib import Path
 
@@ -13,8 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from lightning_pergrad import Monitor, PerGradCallback
-from lightning_pergrad.tracking import candidates
-from tests.reporting.test_previews import SENTENCE, make_tokenizer
+from lightning_pergrad.output.stored import read_details
+from lightning_pergrad.samples import excerpts
+from tests.samples.test_previews import SENTENCE, make_tokenizer
 from tests.training import trainer
 
 
@@ -37,7 +37,7 @@ def run(task, loader, log_every_n_steps=20, **options):
 
 
 def stored(folder):
-    details = json.loads(Path(folder, "pergrad/details.json").read_text())
+    details = read_details(Path(folder, "pergrad"))
     return dict(details["samples"]), details["suspects"]["sample"]
 
 
@@ -53,10 +53,11 @@ class Stream(IterableDataset):
         return iter(self.data)
 
 
-@pytest.mark.parametrize("fewest", [1, 10**9], ids=["small batches", "large batches"])
+@pytest.mark.parametrize("whole", [1 << 20, 0], ids=["small batches", "large batches"])
 @pytest.mark.parametrize("streams", [False, True], ids=["dataset", "stream"])
-def test_every_top_suspect_has_its_own_preview_after_one_epoch(streams, fewest, monkeypatch):
-    monkeypatch.setattr(candidates, "_FEWEST", fewest)
+def test_every_top_suspect_has_its_own_preview_after_one_epoch(streams, whole, monkeypatch):
+    monkeypatch.setattr(excerpts, "_WHOLE_BYTES", whole)
+    monkeypatch.setattr(excerpts, "_FIRST", 0)
     count = 3200
     data = TensorDataset(torch.randn(count, 4), torch.randn(count) ** 3, torch.arange(count))
     options = {"sample_id": 2} if streams else {}
@@ -78,7 +79,7 @@ class Noisy(Dataset):
 
 
 def test_reading_the_dataset_at_the_end_puts_the_random_streams_back(monkeypatch):
-    monkeypatch.setattr(candidates, "_MAX_BYTES", 1)
+    monkeypatch.setattr(excerpts, "_MAX_BYTES", 1)
 
     def next_draws(callbacks):
         L.seed_everything(0, verbose=False)
@@ -133,8 +134,12 @@ class Collator:
         self.tokenizer = tokenizer
 
     def __call__(self, texts):
-        ids = default_collate([torch.tensor(self.tokenizer.encode(text).ids) for text in texts])
-        return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(ids.shape[1]) < 3, -100)}
+        ids = default_collate([torch.tensor(self.tokenizer.encode(text).ids) for text, _ in texts])
+        return {
+            "id": [key for _, key in texts],
+            "input_ids": ids,
+            "labels": ids.masked_fill(torch.arange(ids.shape[1]) < 3, -100),
+        }
 
 
 @pytest.mark.parametrize(("size", "chunks"), [(4, 1), (4, 3), (1, 1)])
@@ -143,11 +148,13 @@ def test_tokens_are_decoded_by_the_collators_tokenizer_with_their_losses_and_gra
     net = nn.Sequential(nn.Embedding(tokenizer.get_vocab_size(), 4), nn.Linear(4, tokenizer.get_vocab_size()))
     texts = [SENTENCE.replace("jumps", word) for word in ("fox", "dog", "over", "lazy")]
 
+    loader = DataLoader(list(zip(texts, range(4), strict=True)), size, collate_fn=Collator(tokenizer))
+
     def loss(net, b):
         pairs = zip(net(b["input_ids"])[:, :-1].chunk(chunks, 1), b["labels"][:, 1:].chunk(chunks, 1), strict=True)
         return sum(F.cross_entropy(z.flatten(0, 1), y.flatten(), reduction="sum") for z, y in pairs) / (6 * size)
 
-    entries, _ = run(Task(net, loss), DataLoader(texts, size, collate_fn=Collator(tokenizer)))
+    entries, _ = run(Task(net, loss), loader, sample_id="id")
     for key, text in enumerate(texts):
         preview, ids = entries[key]["preview"], torch.tensor(tokenizer.encode(text).ids)
         logits = net(ids[2:-1]).detach()
@@ -198,3 +205,48 @@ def test_a_text_classifier_keeps_the_gradient_at_each_word():
 def test_a_wrong_tokenizer_or_list_of_names_is_refused(setting):
     with pytest.raises(TypeError, match=next(iter(setting))):
         PerGradCallback(**setting)
+
+
+class Records(Dataset):
+    """Reads through a file that it opens on first use."""
+
+    file, reads = None, 0
+
+    def __len__(self):
+        return 256
+
+    def __getitem__(self, index):
+        self.file, self.reads = self.file or open("records", "rb", buffering=0), self.reads + 1  # noqa: SIM115
+        self.file.seek(16 * index)
+        return torch.frombuffer(bytearray(self.file.read(16)), dtype=torch.float32), torch.tensor(float(index))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("collates", [False, True])
+def test_reading_for_previews_leaves_the_dataset_and_the_collator_as_they_were(workers, collates, monkeypatch):
+    def collate(items):
+        with open("calls", "a") as file:
+            file.write(".")
+        return default_collate(items)
+
+    monkeypatch.setattr(excerpts, "_MAX_BYTES", 1)
+    Path("records").write_bytes(torch.rand(256, 4).numpy().tobytes())
+    loader = DataLoader(data := Records(), 32, num_workers=workers, collate_fn=collate if collates else None)
+    entries, suspects = run(Task(nn.Linear(4, 1), regression), loader)
+    assert [entries[key]["preview"]["caption"] for key in suspects[:100]] == [f"target {key}" for key in suspects[:100]]
+    assert (data.reads, data.file and data.file.tell()) == ((0, None) if workers else (256, 256 * 16))
+    assert not collates or Path("calls").read_text() == "." * 8
+
+
+def test_the_search_for_a_tokenizer_runs_no_property_of_the_user_s():
+    class Lazy(TensorDataset):
+        opened = False
+
+        @property
+        def labels(self):
+            self.opened = True
+
+        classes = tokenizer = labels
+
+    run(Task(nn.Linear(4, 1), regression), DataLoader(data := Lazy(torch.randn(8, 4), torch.randn(8)), 4))
+    assert not data.opened

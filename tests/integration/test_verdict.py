@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_pergrad import PerGradCallback
-from lightning_pergrad.reporting.verdict import verdict
+from lightning_pergrad.output.verdict import verdict
 from tests.training import Task, dataset, fit, loader, network, scalars, trainer
 
 

@@ -29,12 +29,13 @@ from torch.utils.data import DataLoader
 
 from lightning_pergrad import Monitor, PerGradCallback
 from lightning_pergrad.engine.parameters import plain_name
-from lightning_pergrad.monitor import assembly, batches
-from lightning_pergrad.reporting import formats
+from lightning_pergrad.run import batch_reader
+from lightning_pergrad.statistics import step_queue
 from tests import oracle
 from tests.faults import Faults, modes
 from tests.integration.test_no_harm import Plain
 from tests.integration.test_settings import Manual, uneven
+from tests.tables import csv_rows
 from tests.training import Steps, Task, dataset, fit, loader, losses, network, scalars, trainer
 
 RANK = int(os.environ.get("LOCAL_RANK", 0))
@@ -77,7 +78,7 @@ def ddp_with_a_padded_distributed_sampler():
     assert_global(task, train(task, loader(27, 5, shuffle=True), max_epochs=2))
     dist.barrier()
     assert len(list(Path("logs/run").glob("events*"))) == len(list(Path("logs/run/pergrad").glob("history*"))) == 1
-    assert sum(int(row["visits"]) for row in formats.read_samples(Path("logs/run/pergrad/samples.csv"))) == 56
+    assert sum(int(row["visits"]) for row in csv_rows(Path("logs/run/pergrad/samples.csv"))) == 56
 
 
 @scenario
@@ -221,7 +222,7 @@ def collectives_are_few_and_small():
 
 @scenario
 def a_rank_that_fails_hangs_nobody():
-    for owner, name in [(batches.BatchReader, "ids"), (assembly, "tabulate")]:
+    for owner, name in [(batch_reader.BatchReader, "ids"), (step_queue, "read_row")]:
         task = Task()
         with mock.patch.object(owner, name, autospec=True, side_effect=MemoryError if RANK else getattr(owner, name)):
             steps = train(task, loader(48), PerGradCallback())
@@ -236,8 +237,8 @@ def a_rank_that_fails_hangs_nobody():
 def a_fault_in_any_call_of_ours_on_one_rank_leaves_the_weights_as_they_were():
     """Rank 0, which also writes, has one fault in each step, until every call that it makes has failed once."""
     # The rest talks to no rank, and its faults come out at one of these calls. With `[""]`, every call fails.
-    files = "run reports ranks steps assembly cadence".split()
-    faults, steps = Faults(["integration", "containment.py", *(f"monitor/{name}.py" for name in files)]), 4
+    files = "run/run run/reports run/cadence statistics/ranks statistics/step_queue".split()
+    faults, steps = Faults(["integration", "containment.py", *(f"{name}.py" for name in files)]), 4
 
     class Arming(L.Callback):
         def on_train_start(self, *_):

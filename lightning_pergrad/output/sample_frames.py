@@ -1,0 +1,136 @@
+"""The sample table as a DataFrame, and as samples.csv. This module does not import torch."""
+
+import io
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_pergrad.base.aliases import Json, SampleId
+from lightning_pergrad.output import formats
+
+#: The type of each column, in order. `base_index` is there only under a `Subset`.
+COLUMNS: dict[str, Any] = {
+    "sample": SampleId,
+    "score": float,
+    "cause": str,
+    "relative_loss": float,
+    "input_oddness": float,
+    "mean_norm": float,
+    "visits": int,
+    "flags": int,
+    "base_index": int,
+    "rarity": float,
+    "duplicate_of": SampleId,
+    "label": int,
+    "suggested_label": int,
+    "confidence": float,
+    "basis": str,
+}
+IDS = ("sample", "duplicate_of")
+INTEGER = r"-?[0-9]+"
+
+
+def frame(columns: Mapping[str, Any]) -> pd.DataFrame:
+    """These columns in their types, and blank ones for those that are missing. A negative integer is unknown."""
+    size, typed = len(columns["sample"]), {}
+    are_numbers = not any(str in set(map(type, columns.get(name, ()))) for name in IDS)
+    for name, kind in COLUMNS.items():
+        values = columns.get(name, [None] * size)
+        if kind is SampleId:
+            typed[name] = pd.Series(values, dtype=object).astype("Int64" if are_numbers else object)
+        elif kind is str:
+            typed[name] = pd.Series(values, dtype=object).fillna("")
+        elif kind is float:
+            typed[name] = pd.Series(values, dtype=float)
+        elif name in columns or name != "base_index":
+            typed[name] = pd.Series(values, dtype=float).mask(lambda column: column < 0).astype("Int64")
+    table = pd.DataFrame(typed)
+    whole = [name for name in ("sample", "visits", "flags") if table[name].dtype == "Int64" and not table[name].hasnans]
+    return table.astype(dict.fromkeys(whole, "int64"))
+
+
+def with_preview_column(table: pd.DataFrame, details: Json) -> pd.DataFrame:
+    """Each sample's preview is text, or a picture as a `data:` URL."""
+    entries = [(outlier["sample"], outlier) for outlier in reversed(details["outliers"])] + list(details["samples"])
+    previews = {sample: entry["preview"] for sample, entry in entries if entry.get("preview")}
+    texts = {key: f"data:image/png;base64,{x['png']}" if "png" in x else x["text"] for key, x in previews.items()}
+    return table.assign(preview=pd.Series(map(texts.get, table["sample"].tolist()), table.index, object))
+
+
+def as_rows(table: pd.DataFrame) -> list[list[Any]]:
+    """As plain values, with `None` for a blank."""
+    cells = table.astype(object).where(table.notna(), None).to_numpy().tolist()
+    return [[None if cell == "" else cell for cell in row] for row in cells]
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    """Text stays text in a spreadsheet."""
+    names = (name for name in table if not pd.api.types.is_numeric_dtype(table[name]))
+    texts = {name: pd.Series(map(formats.to_cell, table[name].tolist()), table.index, object) for name in names}
+    return str(table.assign(**texts).to_csv(index=False, float_format="%.6g", lineterminator="\r\n"))
+
+
+def write_table(path: formats.Location, table: pd.DataFrame) -> None:
+    formats.write(path, as_csv(table.assign(format=formats.VERSION)).encode())
+
+
+def read_cells(
+    path: formats.Location, delimiters: str = ",", columns: Callable[[str], bool] | None = None
+) -> pd.DataFrame:
+    """A CSV file's cells as text, by the numbers of their lines. Blank lines are left out.
+
+    If only some `columns` are wanted, a row may have more cells than the first line.
+    """
+    try:
+        text = formats.read(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    body = text.lstrip()
+    if "\0" in body:
+        raise ValueError(f"{path} is damaged: it has zero bytes.")
+    delimiter = max(delimiters, key=body.partition("\n")[0].count)
+    try:
+        cells = pd.read_csv(
+            io.StringIO(body),
+            sep=delimiter,
+            dtype=object,
+            usecols=columns,
+            index_col=False,
+            na_filter=False,
+            skip_blank_lines=False,
+        )
+    except pd.errors.EmptyDataError:
+        return pd.DataFrame()
+    except pd.errors.ParserError as error:
+        raise ValueError(f"{path} is damaged: {str(error).strip()}.") from None
+    cells.index += 2 + text[: len(text) - len(body)].count("\n")
+    maybe_blank = cells[cells.iloc[:, 0].str.strip() == ""]
+    return cells.drop([line for line, row in maybe_blank.iterrows() if not "".join(row).strip()])
+
+
+def read_ids(cells: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Text that looks like a number was written with an apostrophe."""
+    is_number = cells.str.fullmatch(INTEGER).tolist()
+    ids = [
+        int(cell) if x else cell.removeprefix("'") or None for cell, x in zip(cells.tolist(), is_number, strict=True)
+    ]
+    return pd.Series(ids, cells.index, object)
+
+
+def read_table(path: formats.Location, whole: bool = True) -> pd.DataFrame:
+    """A sample table of any format. Unless it has to be `whole`, its damaged rows are left out."""
+    cells = read_cells(path)
+    if list(cells.columns[:2]) != ["sample", "score"]:
+        raise ValueError(f"{path} is not a sample table: its first line does not begin with sample,score.")
+    columns = {name: read_ids(cells[name]) if name in IDS else cells[name] for name in cells}
+    is_damaged = cells.iloc[:, -1] == ""  # Every format ends its rows with a number.
+    for name in (name for name in cells if COLUMNS.get(name) in (int, float) or name == "format"):
+        columns[name] = pd.to_numeric(cells[name], errors="coerce")
+        is_damaged |= columns[name].isna() & ~cells[name].isin(["", "nan"])
+    if whole and is_damaged.any():
+        line = is_damaged.idxmax()
+        raise ValueError(f"{path} is damaged at line {line}: {','.join(cells.loc[line]):.100}.")
+    formats.check_version(int(np.max(columns["format"][~is_damaged].to_numpy(), initial=1)) if "format" in cells else 1)
+    return frame({name: column[~is_damaged].to_numpy() for name, column in columns.items()})

@@ -1,1 +1,0 @@
-"""From what was tracked to scalars, TensorBoard summaries and files."""

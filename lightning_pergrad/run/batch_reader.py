@@ -1,0 +1,153 @@
+"""Reading a batch's examples, sample ids and input as the settings say."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from lightning_pergrad.base.containers import is_graph, is_plain_list, nodes_in, tensors_in
+from lightning_pergrad.base.containment import Safeguard
+from lightning_pergrad.batch import graphs, sequences
+from lightning_pergrad.batch.description import LISTED, Batch, Form
+from lightning_pergrad.batch.origin import HostValues, Origin, UnknownIds, for_documents
+from lightning_pergrad.batch.reading import read_batch
+from lightning_pergrad.run.settings import Settings
+
+GivenIds = Tensor | list[str] | None
+_NO_LOADER = Origin()
+_TEXT_ALONE = (
+    "pergrad: the step reads text alone, so the rows that enter the model are taken to be in the order of the texts. "
+    "If it sorts them, the ids are wrong: sort in the collate_fn, and name them with sample_id=."
+)
+#: The number of batches after which a `collate_fn` whose order is still in doubt is named.
+_PATIENCE = 16
+_UNCONFIRMED = (
+    "pergrad: samples are unknown, because nothing shows that the collate_fn keeps the order of its items. "
+    "sample_id= names them."
+)
+
+
+class BatchReader:
+    """Reads each batch of a run in the light of those before it, and has things to `say` about them, each once."""
+
+    def __init__(self, settings: Settings, safeguard: Safeguard, say: Callable[..., None] = lambda *_: None) -> None:
+        self._settings, self._safeguard, self._say = settings, safeguard, say
+        self._format = settings.format
+        if settings.examples is not None:
+            examples = functools.partial(safeguard.call_user, settings.examples)
+            self._format = dataclasses.replace(self._format, examples=examples)
+        self._telling: int | None = None
+        self._form: Form | None = None
+        self._counts_itself = self._reads_text_alone = self._has_text = self._had_ids = False
+        #: For the latest batch, tells whether its ids can be trusted by now, if that was in doubt.
+        self._is_confirmed: Callable[[], bool] | None = None
+        self._doubted = 0
+        #: Why the first batch that had no ids had none.
+        self.why_unknown: str | None = None
+
+    def read(self, batch: Any, origin: Origin | None = None) -> Batch:
+        origin = origin or _NO_LOADER
+        if origin.form is None and self._form in LISTED:  # A list's items may happen to be of one shape this time.
+            origin = dataclasses.replace(origin, form=self._form)
+        described = read_batch(batch, self._format, self._given_size(batch, origin), origin)
+        if self._form is None:
+            self._first_look(described, origin)
+        self._form = described.form
+        return dataclasses.replace(described, fields=()) if self._reads_text_alone else described
+
+    def note_unread(self) -> None:
+        """The loss was found not to depend on the batch's tensors. If it has text, that is what the step reads."""
+        if self._has_text and not self._reads_text_alone:
+            self._reads_text_alone = True
+            self._say(_TEXT_ALONE)
+
+    def _given_size(self, batch: Any, origin: Origin) -> int | None:
+        given, dim = self._settings.batch_size, self._settings.batch_dim
+        if given is None or callable(given):
+            return given and int(self._safeguard.call_user(given, batch))
+        if self._counts_itself or self._form in LISTED:
+            return None
+        # The last batch of an epoch may be short, so the number serves to find the tensor that tells the size.
+        sizes = [tensor.shape[dim] if tensor.ndim > dim else 0 for tensor in tensors_in(batch)]
+        if self._telling is None and given in sizes:
+            self._telling = sizes.index(given)
+        if self._telling is None or self._telling >= len(sizes):
+            return min(given, origin.count or given)
+        return sizes[self._telling]
+
+    def _first_look(self, batch: Batch, origin: Origin) -> None:
+        nodes, source = [node for _, node in nodes_in(batch.data)], self._settings.sample_id
+        self._counts_itself = not batch.is_stacked and any(is_graph(n) or isinstance(n, PackedSequence) for n in nodes)
+        words = (node[0] if is_plain_list(node) and node else node for node in nodes)
+        self._has_text = any(isinstance(word, str) for word in words)
+        with contextlib.suppress(ValueError):
+            ids = None if source is None or callable(source) else _field(batch.data, source)
+            if batch.size > 1 and all(field.tensor is ids for field in batch.fields):
+                self.note_unread()
+        if batch.is_stacked and sequences.looks_packed(batch.data, HostValues(batch.data, origin.host)):
+            self._say("pergrad: a row holds several documents, and counts as one example. packed=True measures each.")
+        elif batch.size == 1 and is_graph(batch.data):
+            self._say(f"pergrad: {graphs.ONE_EXAMPLE}")
+
+    def ids(self, batch: Batch, origin: Origin | None) -> tuple[GivenIds, Callable[[], bool] | None]:
+        """The ids that `sample_id` names, or without that setting those of the `origin`. See `Origin.is_confirmed`."""
+        if batch.data is None:
+            return None, None
+        if (source := self._settings.sample_id) is None:
+            self._is_confirmed = (origin or _NO_LOADER).confirmation()
+            self._doubted += self._is_confirmed is not None
+            return self._loaders_ids(batch, origin), self._is_confirmed
+        with self._safeguard("read sample_id"):
+            values = self._safeguard.call_user(source, batch.data) if callable(source) else _field(batch.data, source)
+            return _named_ids(values, batch), None
+        return None, None
+
+    def say_if_unconfirmed(self, final: bool) -> None:
+        if self._is_confirmed is not None and (final or self._doubted >= _PATIENCE) and not self._is_confirmed():
+            self._say(_UNCONFIRMED, "unconfirmed")
+
+    def _loaders_ids(self, batch: Batch, origin: Origin | None) -> GivenIds:
+        try:
+            ids = (origin or _NO_LOADER).ids_of(batch)
+        except UnknownIds as why:
+            if self.why_unknown is None and self._had_ids:
+                self._say(f"pergrad: a batch's samples are unknown, because {why}. sample_id= names them.")
+            self.why_unknown = self.why_unknown or str(why)
+            return None
+        self._had_ids = True
+        return torch.from_numpy(np.array(ids, np.int64)) if set(map(type, ids)) == {int} else list(map(str, ids))
+
+
+def _named_ids(values: Any, batch: Batch) -> GivenIds:
+    """Packed rows may have an id each."""
+    if batch.rows is None or values is None or np.shape(values) != (rows := int(batch.rows[-1]) + 1,):
+        return _as_ids(values, batch.size)
+    ids: Any = _as_ids(values, rows)
+    return list(map(str, for_documents(ids.tolist() if isinstance(ids, Tensor) else ids, batch)))
+
+
+def _field(batch: Any, key: str | int) -> Any:
+    try:
+        return batch[key] if isinstance(batch, Mapping) or isinstance(key, int) else getattr(batch, key)
+    except (LookupError, AttributeError, TypeError):
+        holds = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"type {type(batch).__name__}"
+        raise ValueError(f"sample_id is {key!r}, but the batch has {holds}") from None
+
+
+def _as_ids(values: Any, size: int) -> GivenIds:
+    if values is None:
+        return None
+    if not isinstance(values, Tensor | np.ndarray | Sequence) or isinstance(values, str) or np.shape(values) != (size,):
+        raise ValueError(f"sample_id must give one id for each of the {size} examples, not {values!r:.80}")
+    if not isinstance(values, Tensor) and all(isinstance(value, str) for value in values):
+        return [str(value) for value in values]
+    ids = torch.as_tensor(values)
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise ValueError(f"sample_id must give integers or strings, not {ids.dtype}")
+    return ids.to(torch.int64, copy=True)

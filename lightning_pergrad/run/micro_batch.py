@@ -1,0 +1,114 @@
+"""One batch on its way through the model, and then through the accumulation of its step."""
+
+import weakref
+from collections.abc import Collection
+
+from torch import Tensor
+
+from lightning_pergrad.backward.options import Reduction
+from lightning_pergrad.batch.description import Batch
+from lightning_pergrad.engine.result import BatchResult
+from lightning_pergrad.engine.session import Session
+from lightning_pergrad.factors.factor import wide_dtype
+from lightning_pergrad.samples.evidence import Examiner
+from lightning_pergrad.samples.field_roles import RoleFinder
+from lightning_pergrad.statistics.entries import BatchEntry, BatchNotes
+from lightning_pergrad.statistics.ledger import Ledger
+
+_RUNNING: "weakref.WeakSet[MicroBatch]" = weakref.WeakSet()
+
+
+def record_losses(losses: Tensor) -> None:
+    """Give each example's loss yourself, where it cannot be read from the graph or another should rank the samples.
+
+    Call it in the training step. It does nothing unless a `PerGradCallback` or a `Monitor` is measuring the batch.
+
+    ```python
+    def training_step(self, batch, _):
+        masks = self(batch["image"])
+        record_losses(dice_of_each_image(masks, batch["mask"]))
+        return dice_of_the_batch(masks, batch["mask"])
+    ```
+    """
+    if not isinstance(losses, Tensor) or losses.is_complex():
+        raise TypeError(f"losses must be a real tensor with one value for each example, not {losses!r:.80}.")
+    for micro_batch in list(_RUNNING):
+        micro_batch.record(losses)
+
+
+class MicroBatch:
+    """Holds the `batch` until its passes are over, and from then on only what may be shown of it."""
+
+    def __init__(self, session: Session, batch: Batch, notes: BatchNotes, examiner: Examiner) -> None:
+        self._session: Session | None = session
+        self._result: BatchResult | None = None
+        self._batch, self._notes, self._examiner = batch, notes, examiner
+        self._finder: RoleFinder | None = None
+        self.is_watched = False
+        _RUNNING.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self._session is not None
+
+    @property
+    def is_spent(self) -> bool:
+        return self._session is None and not self._result
+
+    def find_roles(self) -> None:
+        """Learn from this batch, whose session sees every operator, which fields are inputs and which are targets."""
+        assert self._session is not None
+        self._finder = RoleFinder(self._batch)
+        self._session.listen(self._finder.follow)
+
+    def watch(self, loss: Tensor, factor: float, reduction: Reduction) -> None:
+        """Measure the backward passes through `loss`, which has been multiplied by `factor`."""
+        assert self._session is not None
+        self._session.watch(loss)
+        if self._finder is not None:
+            self._examiner.context.roles = self._finder.roles(loss)
+        roles, notes = self._examiner.context.roles, self._notes
+        notes.factor, notes.reduction, notes.is_supervised = factor, reduction, bool(roles and roles.targets)
+        self.is_watched = True
+
+    def record(self, losses: Tensor) -> None:
+        """Take the user's own losses, if the batch is still on its way."""
+        if (session := self._session) is not None and session.is_open:
+            if losses.shape != (session.size,) and not losses.numel() == session.size == max(losses.shape, default=1):
+                raise ValueError(
+                    f"record_losses needs one value for each of the {session.size} examples, not the shape "
+                    f"{tuple(losses.shape)}. Compute the loss with reduction='none'."
+                )
+            self._notes.columns["recorded"] = losses.detach().flatten().to(wide_dtype(losses), copy=True)
+
+    def end(self) -> BatchResult | None:
+        """The session has closed."""
+        session, self._session = self._session, None
+        self._result = None if session is None else session.result()
+        if self._result is not None:
+            self._keep_excerpt(self._result)
+        self._batch, self._finder = Batch(0, ()), None
+        return self._result
+
+    def forget(self, names: Collection[str]) -> None:
+        if self._session is not None:
+            self._session.forget(names)
+        elif self._result is not None:
+            self._result = self._result.without(names)
+
+    def take(self, names: Collection[str], is_all: bool, ledger: Ledger) -> BatchEntry | None:
+        """What this batch gives to an optimizer of these parameters, which may be all that it was measured for."""
+        result = self._result
+        if self._session is not None:
+            result = self._session.take(names)
+            self._keep_excerpt(result)
+        elif is_all or result is None:
+            self._result = None
+        else:
+            others = {name for name in (*result.names, *result.uncovered) if name not in names}
+            result, self._result = result.without(others), result.without(names)
+        return BatchEntry.of(result, self._notes, ledger) if result else None
+
+    def _keep_excerpt(self, result: BatchResult) -> None:
+        if result.names:
+            self._notes.excerpt = self._examiner.keep(self._batch, result, self._notes.columns, self._notes.ids)

@@ -1,0 +1,256 @@
+"""What happens at a logging step: the run's state takes in the tables of steps, and rank 0 writes what they show."""
+
+import dataclasses
+import io
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_pergrad.base.aliases import Array, SampleId
+from lightning_pergrad.base.containers import map_batch
+from lightning_pergrad.base.containment import PREVIEW, TRACK, WRITE, Safeguard
+from lightning_pergrad.output import formats
+from lightning_pergrad.output.console import Console
+from lightning_pergrad.output.interval import Interval
+from lightning_pergrad.output.reporter import SIMILAR, Destinations, Reporter
+from lightning_pergrad.run.settings import Settings
+from lightning_pergrad.run.state import RunState
+from lightning_pergrad.samples.details import Backlog, SampleDetails
+from lightning_pergrad.samples.evidence import Examiner, RankEvidence, Reader
+from lightning_pergrad.samples.index import as_array
+from lightning_pergrad.samples.passages import Decoder
+from lightning_pergrad.samples.preview_data import previews_in, without_previews
+from lightning_pergrad.samples.previews import PreviewContext
+from lightning_pergrad.samples.ranking import WATCHED
+from lightning_pergrad.samples.sample_table import SampleTable
+from lightning_pergrad.statistics.outliers import Outlier
+from lightning_pergrad.statistics.ranks import Ranks
+from lightning_pergrad.statistics.step_table import StepTable
+
+#: When a fit ends, up to this many of the suspects' neighbours are read for their previews.
+_NEIGHBOURS = 300
+
+
+class Reports:
+    """Owns the run's `state` for the length of a fit."""
+
+    def __init__(
+        self, settings: Settings, state: RunState, to: Destinations, ranks: Ranks, safeguard: Safeguard
+    ) -> None:
+        self._settings, self._to, self._ranks, self._safeguard = settings, to, ranks, safeguard
+        self._writes = ranks.rank == 0
+        id_key = None if callable(settings.sample_id) else settings.sample_id
+        context = PreviewContext(Decoder(settings.tokenizer), settings.class_names, id_key=id_key)
+        self.examiner = Examiner(context, settings.preview, safeguard)
+        self.console = Console(to, safeguard, self._writes, self._notice)
+        self._continue(state)
+
+    def _continue(self, state: RunState) -> None:
+        self.state, self._claimant, self._reporter = state, state.claimant(), Reporter(self._to, state.run)
+        self._is_released = False
+        folder, label = self._reporter.folder, formats.label(self._to.name)
+        if self._settings.preview is False:
+            state.details = SampleDetails(without_previews(state.details.stored()))
+        elif folder is not None:
+            earlier = [] if self._to.resumed_from is None else [formats.locate(self._to.resumed_from, label)]
+            with self._safeguard("find the checkpoint's previews"):
+                state.recover_previews([folder.private(state.run), *earlier])
+
+    def restore(self, state: RunState) -> None:
+        """Go on from `state`, and forget all that came after it."""
+        self.release()
+        self.examiner.forget()
+        if state.run == self.state.run:
+            state.add_previews(previews_in(self.state.details.stored()))
+        state.samples.base_indices = self.state.samples.base_indices
+        self._continue(state)
+
+    def add(self, tables: Sequence[StepTable]) -> None:
+        for table in tables:
+            forgotten = self.state.samples.forgotten
+            with self._safeguard(TRACK):
+                self.state.add(table, keeps_samples=self._writes)
+            if dropped := self.state.samples.forgotten - forgotten:
+                full = f"the sample table is at its limit of {2 * dropped:,} samples"
+                self._safeguard.warn(f"{full}, and drops the half with the lower scores whenever it is full.", "full")
+
+    def intervals(self) -> list[Interval]:
+        """For each optimizer that has stepped since the last report, a summary of those steps."""
+        state, intervals = self.state, []
+        with self._safeguard(TRACK):
+            for optimizer, tracker in sorted(state.trackers.items()):
+                if steps := [each for each in state.backlog if each[0].optimizer == optimizer]:
+                    intervals.append(Interval.of(steps, tracker, self._to.prefix(optimizer)))
+        return intervals
+
+    def report(self, final: bool = False, alone: bool = False, reader: Reader | None = None) -> list[Interval]:
+        """Write out the backlog. Collective, unless an exception has left this rank `alone`."""
+        state, intervals, found = self.state, self.intervals(), RankEvidence({}, {})
+        outliers: list[Outlier] = []
+        wanted: list[SampleId] = []
+        try:
+            with self._safeguard(TRACK):
+                wanted = self._watch(final) if self._writes else []
+            wanted = wanted if alone else next(iter(self._ranks.exchange("suspects", wanted).values()))
+            with self._safeguard(PREVIEW):
+                usual = {optimizer: tracker.usual for optimizer, tracker in state.trackers.items()}
+                found = self.examiner.examine(state.backlog, usual, wanted, final)
+            evidence = [found] if alone else list(self._ranks.exchange("report", found).values())
+            if self._writes:
+                outliers, extreme = self._file(evidence, reader)
+                self._write(intervals, extreme, final)
+                self._say(intervals, outliers, final)
+        finally:
+            state.clear_backlog()
+        if (on_outlier := self._settings.on_outlier) is not None:
+            for outlier in outliers:
+                self._safeguard.call_user(on_outlier, outlier)
+        return intervals
+
+    def _watch(self, final: bool) -> list[SampleId]:
+        """Choose the samples whose details are kept, and return those that want a preview.
+
+        A stream shows each sample once, so those of the latest steps must compete now.
+        """
+        samples, details, tables = self.state.samples, self.state.details, [table for table, _ in self.state.backlog]
+        if final:
+            details.watch(samples.rank(WATCHED, compare=True).watched())
+        elif len(samples):
+            recent = [table.examples.ids[table.is_identified()] for table in tables]
+            details.watch(samples.watched_among(np.concatenate([as_array(list(details.samples)), *recent])))
+        return details.wanted(math.inf if final or not tables else tables[-1].facts[-1].step)
+
+    def _file(self, evidence: list[RankEvidence], reader: Reader | None) -> tuple[list[Outlier], list[Outlier]]:
+        """Add the evidence to the details. Returns the backlog's outliers with theirs, and the extreme ones."""
+        state, details, names = self.state, self.state.details, self.examiner.context.class_names
+        outliers: tuple[list[Outlier], list[Outlier]] = [], []
+        with self._safeguard(TRACK):
+            outliers = details.file_outliers(
+                state.backlog, {k: v for each in evidence for k, v in each.outliers.items()}
+            )
+            for sample, found in (item for each in evidence for item in each.suspects.items()):
+                details.show(sample, found)
+            for table, _ in state.backlog:
+                details.follow(table)
+            details.class_names = None if names is None else list(names)
+        if reader is not None and self.examiner.store is not None:
+            with self._safeguard("read samples for their previews"):
+                nearest = (other for each in state.samples.similar(list(details.samples), SIMILAR) for other, _ in each)
+                others = [other for other in dict.fromkeys(nearest) if other not in details.samples]
+                for sample, found in self.examiner.read(reader, details.lacking() + others[:_NEIGHBOURS]):
+                    details.show(sample, found)
+        return outliers
+
+    def _write(self, intervals: list[Interval], extreme: list[Outlier], final: bool) -> None:
+        state, reporter = self.state, self._reporter
+        is_claimed = bool(intervals or (final and self.console.introduced)) and self._claim()
+        with self._safeguard(WRITE):
+            if intervals:
+                reporter.write_scalars(intervals)
+        if not is_claimed:
+            return
+        with self._safeguard(WRITE):
+            if intervals:
+                reporter.write_history(intervals, state.carried, min(table.facts[0].step for table, _ in state.backlog))
+                reporter.write_outliers(intervals, extreme)
+        with self._safeguard(WRITE):
+            reporter.write_samples(state.samples, state.details, final)
+
+    def _say(self, intervals: list[Interval], outliers: list[Outlier], final: bool) -> None:
+        state = self.state
+        for table, _ in state.backlog:
+            self.console.comment(table, outliers)
+        with self._safeguard(WRITE):
+            for interval in intervals:
+                self.console.follow(interval)
+            if final:
+                ranking = state.samples.rank(0, compare=True)
+                self.console.conclude(state.trackers, state.details.outliers, ranking, self._reporter.folder)
+
+    def _claim(self) -> bool:
+        """Whether there is a folder, and it is this run's to write to."""
+        if (folder := self._reporter.folder) is not None and not self._is_released:
+            with self._safeguard(WRITE):
+                if news := self._reporter.claim(self._claimant):
+                    self._safeguard.warn(news)
+                self.state.previews_folder = formats.absolute(folder.private(self.state.run))
+                return True
+        return False
+
+    def _notice(self) -> str:
+        folder = self._reporter.folder
+        if folder is None or self._settings.preview is False or not self._claim():
+            return ""
+        return f"Previews of the training data are kept in {folder.private(self.state.run)}; preview=False keeps none."
+
+    def checkpoint(self) -> dict[str, Any]:
+        """The state, whose previews are now in the folder."""
+        previews = previews_in(self.state.details.stored())
+        if any(previews.values()) and self._claim():
+            with self._safeguard(WRITE):
+                self._reporter.write_previews(self.state.details)
+        return self.state.state()
+
+    def release(self) -> None:
+        """Leave the folder to other runs."""
+        self._is_released = True
+        if self._reporter.folder is not None:
+            with self._safeguard(WRITE):
+                self._reporter.folder.release(self.state.revision)
+
+    def restart_samples(self, step: int) -> None:
+        """From `step` on, ids stand for other samples."""
+        samples, self.state.samples = self.state.samples, SampleTable()
+        self.state.details.samples.clear()
+        self.examiner.forget()
+        if self._writes:
+            self._safeguard.warn("the dataset has changed, so its sample table is set aside and a new one begins.")
+        if self._claim():
+            self._reporter.archive(samples, step)
+
+    def set_base_indices(self, base_indices: Array | None) -> None:
+        self.state.samples.base_indices = base_indices
+
+    def save_batches(self, fresh: Backlog) -> None:
+        """Store the micro-batches of these steps that have outliers. Collective."""
+        own = []
+        with self._safeguard("save a batch"):
+            own = list(_packed(fresh))
+        for number, rows, data in (item for told in self._ranks.exchange("batches", own).values() for item in told):
+            if self.state.saved_batches >= self._settings.save_batches:
+                return
+            self.state.saved_batches += 1
+            with self._safeguard(WRITE):
+                flagged = fresh[number][1]
+                if self._claim():
+                    path = self._reporter.write_batch(self.state.saved_batches, flagged[rows[0]].step, data)
+                    flagged.update({row: dataclasses.replace(flagged[row], batch_path=path) for row in rows})
+
+
+def pack_batch(step: int, batch: Any, rows: list[int], ids: list[SampleId | None]) -> bytes:
+    """The file of a saved batch, with the rows and samples of its outliers."""
+    file = io.BytesIO()
+    torch.save({"version": formats.BATCH_VERSION, "step": step, "batch": batch, "rows": rows, "sample_ids": ids}, file)
+    return file.getvalue()
+
+
+def _packed(fresh: Backlog) -> Iterator[tuple[int, list[int], bytes]]:
+    """For each of this rank's micro-batches that has outliers: its table, their rows in that, and its file.
+
+    It travels as bytes, so that a batch that cannot be pickled fails here and not between the ranks.
+    """
+    for number, (table, flagged) in enumerate(fresh):
+        for facts, rows in zip(table.facts, table.steps.slices, strict=True):
+            start = facts.start
+            for batch in facts.own.batches if facts.own else ():
+                copy, batch.notes.copy = batch.notes.copy, None
+                places, start = range(start, start + batch.size), start + batch.size
+                inside = [row for row, o in flagged.items() if rows.start <= row < rows.stop and o.position in places]
+                if inside and copy is not None:
+                    data = map_batch(lambda value: value.cpu() if hasattr(value, "cpu") else value, copy)
+                    positions = [flagged[row].position - places.start for row in inside]
+                    ids = [flagged[row].sample_id for row in inside]
+                    yield number, inside, pack_batch(facts.step, data, positions, ids)

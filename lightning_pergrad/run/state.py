@@ -1,0 +1,144 @@
+"""Everything that a run remembers, and its form in a checkpoint."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from lightning_pergrad.base.aliases import Json
+from lightning_pergrad.output import formats
+from lightning_pergrad.output.folder import Claimant
+from lightning_pergrad.output.stored import History, find_previews
+from lightning_pergrad.samples.details import SampleDetails
+from lightning_pergrad.samples.preview_data import with_previews, without_previews
+from lightning_pergrad.samples.sample_table import SampleTable
+from lightning_pergrad.samples.usual import Usual, UsualError
+from lightning_pergrad.statistics.outliers import Flagged, Outlier
+from lightning_pergrad.statistics.step_table import StepTable
+from lightning_pergrad.statistics.tracker import Tracker
+
+
+def _unique_name() -> str:
+    return uuid.uuid4().hex[:12]  # This draws on no stream that training uses.
+
+
+@dataclass
+class RunState:
+    """Every rank keeps the same trackers. The rest is rank 0's alone."""
+
+    trackers: dict[int, Tracker] = field(default_factory=dict)
+    samples: SampleTable = field(default_factory=SampleTable)
+    details: SampleDetails = field(default_factory=SampleDetails)
+    #: The steps that have not been reported yet, with their outliers.
+    backlog: list[tuple[StepTable, Flagged]] = field(default_factory=list)
+    #: The outliers that were in the backlog when the checkpoint was saved.
+    carried: list[Outlier] = field(default_factory=list)
+    saved_batches: int = 0
+    #: See `Claimant`.
+    run: str = field(default_factory=_unique_name)
+    revision: str = ""
+    #: The folder that has the previews. A checkpoint says only that, as people share checkpoints.
+    previews_folder: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled model may take its callback along, so this has no training data either."""
+        return vars(self) | {"backlog": [], "details": SampleDetails(without_previews(self.details.stored()))}
+
+    def add(self, table: StepTable, keeps_samples: bool) -> None:
+        if table.optimizer not in self.trackers:
+            self.trackers[table.optimizer] = Tracker(table.layers.names)
+        flagged = self.trackers[table.optimizer].add(table)
+        self.backlog.append((table, flagged))
+        self.revision = _unique_name()
+        if keeps_samples:
+            self.samples.add(table, flagged)
+
+    def clear_backlog(self) -> None:
+        """Its steps have been reported."""
+        for table, _ in self.backlog:
+            self.trackers[table.optimizer].incidents.unreported.clear()
+        self.backlog, self.carried = [], []
+
+    def claimant(self) -> Claimant:
+        """The state as it is now, for the folder in which it is to be continued."""
+        norms = np.concatenate([[], *(tracker.detector.norms for tracker in self.trackers.values())])
+
+        def recognises(history: History) -> bool:
+            # A line's quantiles are norms of its steps, to the last bit.
+            quantiles = [line["quantiles"] for lines in history.lines.values() for line in lines]
+            return bool(np.isin(quantiles, norms).any())
+
+        return Claimant(self.run, self.revision, recognises)
+
+    def recover_previews(self, folders: Sequence[formats.Location] = ()) -> None:
+        """Read them from where the checkpoint says, or else from one of these `folders`, where the logs may be now."""
+        if self.previews_folder is None:
+            return
+        # A checkpoint may be a stranger's, and is no reason to connect to a store that the run does not use.
+        stores = {urlsplit(folder)[:2] for folder in folders if isinstance(folder, str)}
+        place = formats.locate(self.previews_folder)
+        recorded = [place] if not isinstance(place, str) or urlsplit(place)[:2] in stores else []
+        if previews := find_previews(self.run, [*recorded, *folders]):
+            self.add_previews(previews)
+
+    def add_previews(self, previews: Json) -> None:
+        self.details = SampleDetails(with_previews(self.details.stored(), previews))
+
+    def noise_scales(self, optimizer: int) -> dict[str, tuple[float, float, float]]:
+        """The noise scale and the ends of its interval, for the model as `""` and for each layer that was measured."""
+        if (tracker := self.trackers.get(optimizer)) is None:
+            return {}
+        named = zip(("", *tracker.layers), (1, *tracker.usual), tracker.noise_scales()[0].T.tolist(), strict=True)
+        return {name: tuple(row) for name, usual, row in named if usual > 0}
+
+    def state(self) -> dict[str, Any]:
+        """Tensors and plain values only, so that it loads with `weights_only=True`."""
+        unreported = [*self.carried, *(outlier for _, flagged in self.backlog for outlier in flagged.values())]
+        return {
+            "version": formats.VERSION,
+            "trackers": {index: tracker.state() for index, tracker in self.trackers.items()},
+            "samples": self.samples.state(),
+            "details": json.dumps(without_previews(self.details.stored())),
+            "outliers": [[o.step, o.optimizer, o.position, o.sample_id, o.norm, o.threshold] for o in unreported],
+            **{name: getattr(self, name) for name in ("saved_batches", "run", "revision", "previews_folder")},
+        }
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "RunState":
+        for version, migrate in enumerate((_from_version_1, _from_version_2), 1):
+            if state.get("version") == version:
+                state = migrate(state)
+        if state.get("version") != formats.VERSION:
+            raise ValueError(
+                f"The saved statistics have format {state.get('version')!r}, and this release reads formats up to "
+                f"{formats.VERSION}. Upgrade lightning-pergrad to continue them."
+            )
+        restored = cls(
+            trackers={index: Tracker.restore(tracker) for index, tracker in state["trackers"].items()},
+            samples=SampleTable.restore(state["samples"]),
+            details=SampleDetails(json.loads(state["details"])),
+            carried=[Outlier(*fields) for fields in state["outliers"]],
+            **{name: state[name] for name in ("saved_batches", "run", "revision", "previews_folder")},
+        )
+        restored.recover_previews()
+        return restored
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It had no labels or rarities, and kept the usual loss with each tracker."""
+    usual = {
+        index: Usual(UsualError(tracker["usual_error"], tracker["usual_error"], tracker["examples"])).state()
+        for index, tracker in state["trackers"].items()
+    }
+    samples = state["samples"] | {"more": {}, "usual": usual, "supervised": False, "reads_losses": True}
+    return state | {"version": 2, "samples": samples}
+
+
+def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Its runs had no names, and its details held the previews, which go to the folder from here on."""
+    names = {"run": _unique_name(), "revision": "", "previews_folder": None}
+    return state | names | {"version": 3, "details": state["dossiers"]}

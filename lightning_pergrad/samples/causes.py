@@ -1,0 +1,210 @@
+"""From what a sample's visits showed to its score and its cause. The dashboard imports this: no torch here."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_pergrad.base.aliases import Array
+
+MEANINGS = {
+    "label": "The model keeps predicting something other than its label or target.",
+    "input": "Its input is not finite, or its level or texture is far from the others'.",
+    "rare": "The model sees it as unlike the rest, yet fits it: a small subgroup, a shortcut or a backdoor.",
+    "duplicate": "Another sample's input is nearly the same.",
+    "empty": "It has no targets, so it teaches nothing.",
+    "hard": "Its loss or gradient is far above that of others like it, and nothing else is known against it.",
+}
+BASES = {
+    "loss": "The score is based on each sample's loss.",
+    "gradient_norm": "The samples' losses could not be read, so the score is based on their gradients' norms.",
+    "mixed": "Some samples' losses could not be read, and their scores are based on their gradients' norms.",
+}
+#: A cause's code is its place here.
+CAUSES = ("", *MEANINGS)
+#: What a gradient that is not finite counts as, in multiples of the usual error, and the greatest oddness.
+SPOILED = 1000.0
+
+#: A class with fewer members is compared with all samples.
+_FEW = 30
+#: An input is a cause at this oddness, and with a high loss at this.
+_ODD, _SUSPECT = 6.0, 4.0
+#: Lifting a share of the samples past the others can cost any kind of fault at most that share in AUROC.
+_LIFTED = 0.004
+#: They join the top percent of the losses, and from this much evidence on they go beyond it.
+_GROSS = 12.0
+#: A sample is rare from this rarity on, unless more than this share of them are.
+_RARE, _MOST_RARE = 3.0, 0.03
+
+
+@dataclass(frozen=True)
+class Means:
+    """Some samples, averaged over their visits. What is unknown is NaN, or -1 for a class."""
+
+    #: The loss, or in its place the gradient's norm, as a multiple of the usual one at the time.
+    errors: Array
+    is_empty: Array
+    flags: Array
+    #: The input's level, roughness and cross roughness, and the variety of its tokens, `[n, 4]`.
+    inputs: Array
+    rarity: Array
+    labels: Array
+    label_probs: Array
+    #: The other class that the model has favoured most.
+    rivals: Array
+    rival_probs: Array
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    scores: Array
+    #: Places in `CAUSES`.
+    codes: Array
+    oddness: Array
+
+
+class _Classes:
+    """Statistics of the reference samples in groups: one for each class that is large enough, and a last of all."""
+
+    def __init__(self, labels: Array, least: int) -> None:
+        classes, counts = np.unique(labels[labels >= 0], return_counts=True)
+        self._classes = np.append(classes[counts >= least], np.iinfo(np.int32).max)
+        self.count = len(self._classes)
+        own = self.of(labels)
+        members = np.flatnonzero(own < self.count - 1)
+        #: Each membership of a sample in a group.
+        self.rows = np.append(members, np.arange(len(labels)))
+        self.groups = np.append(own[members], np.full(len(labels), self.count - 1))
+
+    def of(self, labels: Array) -> Array:
+        places = np.searchsorted(self._classes, labels)
+        return np.where(self._classes[places] == labels, places, self.count - 1)
+
+    def quantiles(self, values: Array, *shares: float) -> Array:
+        """`[len(shares), groups]`, of the finite values."""
+        order = np.argsort(values := values[self.rows])
+        order = order[np.isfinite(values[order])]
+        values = np.append(values[order[np.argsort(self.groups[order].astype(np.uint16), kind="stable")]], np.nan)
+        counts = np.bincount(self.groups[order], minlength=self.count)
+        places = counts.cumsum() - counts + np.outer(shares, counts - 1).round().astype(int)
+        return np.asarray(values[np.where(counts, places, -1)])
+
+    def means(self, values: Array, counted: Array) -> Array:
+        """`values` and `counted` have an entry for each membership."""
+        groups = self.groups[counted]
+        return np.asarray(np.bincount(groups, values[counted], self.count) / np.bincount(groups, None, self.count))
+
+
+class _UsualInputs:
+    def __init__(self, inputs: Array, classes: _Classes) -> None:
+        self._spread = np.array([_quantile(column, [0.1, 0.5, 0.9]) for column in inputs[:, :2].T]).T
+        self._columns = np.isfinite(inputs).any(0)
+        logs, groups = self._logs(inputs), classes.groups
+        width = logs.shape[1]
+        low, self._centres, high = np.reshape(
+            [classes.quantiles(column, 0.1, 0.5, 0.9) for column in logs.T], (width, 3, classes.count)
+        ).transpose(1, 2, 0)
+        logs = np.nan_to_num(logs[classes.rows] - self._centres[groups])
+        # Differences of a few percent mean nothing, however alike the others are.
+        floor = 0.05**2
+        inside = np.square(logs / np.sqrt(np.nan_to_num((high - low) / 2.56) ** 2 + floor)[groups]).sum(1) < 16
+        products = [classes.means(logs[:, i] * logs[:, j], inside) for i in range(width) for j in range(width)]
+        covariances = np.nan_to_num(np.reshape(products, (width, width, classes.count)).T)
+        self._precisions = np.linalg.inv(covariances + floor * np.eye(width))
+
+    def _logs(self, inputs: Array) -> Array:
+        return np.asarray(np.log(inputs[:, self._columns].clip(1e-12, 1e12)))
+
+    def alone(self, inputs: Array) -> Array:
+        """Robust z-scores of the level and the roughness. Each side has its own deviation, as inputs are skewed."""
+        (low, median, high), values = self._spread, inputs[:, :2]
+        deviations = np.maximum(np.where(values > median, high - median, median - low) / 1.28, 0.01 * np.abs(median))
+        return np.asarray(np.fmax(np.abs(values - median) / deviations, 0))
+
+    def together(self, inputs: Array, groups: Array) -> Array:
+        """The Mahalanobis distance of all descriptions, as logarithms, from those of a group."""
+        logs = np.nan_to_num(self._logs(inputs) - self._centres[groups])
+        return np.asarray(np.sqrt(np.einsum("ni,nij,nj->n", logs, self._precisions[groups], logs)))
+
+
+class Judge:
+    """Takes its cut-offs from a `reference` of samples, and applies them to any.
+
+    Args:
+        supervised: Whether the loss compares with a target that could be wrong while the input is right.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(self, reference: Means, supervised: bool) -> None:
+        self._supervised, self._classes = supervised, _Classes(reference.labels, _FEW)
+        self._inputs = _UsualInputs(reference.inputs, self._classes)
+        errors = np.where(reference.is_empty, np.nan, reference.errors)
+        self._sorted = np.sort(errors[~reference.is_empty])
+        # On the scale of their square roots, most losses have a tail like a normal one's.
+        low, high = self._classes.quantiles(np.sqrt(errors.clip(0)), 0.25, 0.75)
+        self._fences = np.square(high + np.outer([2, 3], np.maximum(high - low, 0.05 * high)))
+        # A small class is rare as a whole, which is nothing against its members.
+        rare = np.fmax(_RARE, _quantile(reference.rarity, 1 - _MOST_RARE))
+        self._rare = np.fmax(rare, 2 * self._classes.quantiles(reference.rarity, 0.5)[0])
+        self._all_classes = every = _Classes(reference.labels, 1)
+        self._sureness = every.means(probs := reference.label_probs[every.rows], np.isfinite(probs))
+        self._least_sureness = every.quantiles(reference.label_probs, 0.15)[0]
+
+        self._lift = np.fmax(_quantile(errors, 0.99), 1)
+        oddness, is_noisy = self._oddness(reference)
+        ranks = self._ranks(reference)
+        # A classifier comes to know noise by heart, so less is asked of its losses.
+        least = 0.5 if (reference.labels >= 0).any() else 0.7
+        self._noise_is_hard = bool(is_noisy.sum() >= 4 and np.quantile(ranks[is_noisy], 0.25) > least)
+        evidence = self._evidence(reference, oddness)[~(is_noisy & self._noise_is_hard)]
+        self._enough = np.append(-np.sort(-evidence), 0)[min(int(_LIFTED * len(errors)), len(evidence))]
+
+    @np.errstate(all="ignore")
+    def __call__(self, samples: Means, has_copy: Array) -> Verdicts:
+        errors, groups, (oddness, is_noisy) = samples.errors, self._classes.of(samples.labels), self._oddness(samples)
+        evidence, is_noisy = self._evidence(samples, oddness), is_noisy & self._noise_is_hard
+        lifts = np.select([is_noisy, evidence > self._enough], [1, np.maximum(1, evidence / _GROSS)]) * self._lift
+        is_high, is_far = errors > self._fences[:, groups]
+        is_voted, is_outvoted = np.isfinite(samples.label_probs), samples.rival_probs > samples.label_probs
+        found = {
+            "empty": samples.is_empty,
+            "input": (oddness > _ODD) | ((oddness > _SUSPECT) & (evidence > 0)) | is_noisy,
+            "label": np.where(is_voted, self._is_mislabelled(samples, is_far), is_far & self._supervised),
+            "duplicate": has_copy,
+            "hard": is_high & (is_outvoted | ~is_voted) | (samples.flags > 0) & (evidence > 0),
+            "rare": samples.rarity > self._rare[groups],
+        }
+        codes = np.select(list(found.values()), list(map(CAUSES.index, found))).astype(np.int8)
+        return Verdicts(np.where(lifts, np.hypot(errors.clip(0), lifts), errors), codes, oddness)
+
+    def _is_mislabelled(self, samples: Means, is_far: Array) -> Array:
+        """Each probability is held against those of its class's own members, as a small class's are all low."""
+        own, rival = samples.label_probs, samples.rival_probs
+        own_class, rival_class = self._all_classes.of(samples.labels), self._all_classes.of(samples.rivals)
+        as_own, as_rival = own / self._sureness[own_class], rival / self._sureness[rival_class]
+        passes_for_rival = (rival >= self._least_sureness[rival_class]) & (as_own < 0.6)
+        is_clear = (rival > 4.5 * own) & (passes_for_rival | (as_rival > 7 * as_own))
+        return np.asarray((as_rival > 0.5) & (is_clear | (is_far & (rival > 2 * own))))
+
+    def _oddness(self, samples: Means) -> tuple[Array, Array]:
+        """How odd each input is, and whether it is so for being far rougher than the rest."""
+        inputs, classes = samples.inputs, self._classes
+        # An input under a wrong label is odd for that class, but not for the one that the model favours.
+        favoured = np.where(samples.rival_probs > samples.label_probs, samples.rivals, samples.labels)
+        together = np.minimum(*(self._inputs.together(inputs, classes.of(x)) for x in (samples.labels, favoured)))
+        alone = self._inputs.alone(inputs)
+        oddness = np.where(np.isinf(inputs[:, 0]), SPOILED, np.maximum(alone.max(1), together))
+        return np.minimum(oddness, SPOILED), (alone[:, 1] > _SUSPECT) & (inputs[:, 1] > 1.5) & ~samples.is_empty
+
+    def _ranks(self, samples: Means) -> Array:
+        return np.asarray(np.searchsorted(self._sorted, samples.errors) / (len(self._sorted) + 1))
+
+    def _evidence(self, samples: Means, oddness: Array) -> Array:
+        """What speaks against a sample whose input or gradient stands out, with its loss. Zero for any other."""
+        evidence = oddness + _SUSPECT * (samples.flags > 0)
+        total = evidence - np.log1p(-self._ranks(samples))
+        return np.where((evidence >= _SUSPECT) & (total > _ODD) & ~samples.is_empty, total, 0)
+
+
+def _quantile(values: Array, shares: float | list[float]) -> Array:
+    values = values[np.isfinite(values)]
+    return np.asarray(np.quantile(values if len(values) else [np.nan], shares))

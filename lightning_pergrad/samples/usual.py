@@ -1,0 +1,122 @@
+"""What is usual at the present stage of training. A visit is judged against that, as losses fall and features move."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_pergrad.backward.sketches import FEATURES
+from lightning_pergrad.base.aliases import Array
+from lightning_pergrad.statistics.segments import Segments
+
+#: The numbers of examples over which errors and features are averaged, and between two updates of the whitening.
+_ERROR_MEMORY, _FEATURE_MEMORY, _BLOCK = 2048, 1024, 256
+#: A value counts towards the usual as no more than this multiple of it.
+_MOST = 100.0
+
+
+@dataclass
+class UsualError:
+    """Of a loss, which may be negative, or of a gradient's norm."""
+
+    mean: float = 0.0
+    size: float = 0.0
+    count: int = 0
+
+    def follow(self, values: Array, is_counted: Array, steps: Segments) -> tuple[Array, Array]:
+        """Take in some steps' values. Returns the `mean` and the `size` as they were after each one's step."""
+        values, found = np.where(is_counted, values, 0), []
+        sums = steps.sum(is_counted), steps.sum(values), steps.sum(np.abs(values)), steps.max(np.abs(values))
+        for rows, (count, total, size, largest) in zip(steps.slices, np.transpose(sums).tolist(), strict=True):
+            if 0 < _MOST * self.size < largest:
+                clipped = values[rows].clip(-_MOST * self.size, _MOST * self.size)
+                total, size = float(clipped.sum()), float(np.abs(clipped).sum())
+            if count:
+                self.count = int(min(self.count + count, max(_ERROR_MEMORY, 8 * count)))
+                self.mean += (total - count * self.mean) / self.count
+                self.size += (size - count * self.size) / self.count
+            found.append((self.mean, self.size))
+        means, sizes = steps.spread(np.array(found)).T
+        return means, sizes
+
+
+def relative(errors: Array, means: Array, sizes: Array) -> Array:
+    """`errors / means` if none are negative, and still rising with them if some are."""
+    return np.where(sizes > 0, (errors + (sizes - means)) / sizes, errors + 1)
+
+
+@dataclass
+class UsualFeatures:
+    """A running Gaussian that gives outliers little weight, so that a small group of them cannot hide in it."""
+
+    mean: Array = field(default_factory=lambda: np.zeros(FEATURES))
+    #: Weighted sums of `[x, 1]ᵀ[x, 1]`, which decay, and so hold the covariance, the mean and the weight.
+    moments: Array = field(default_factory=lambda: np.zeros((FEATURES + 1, FEATURES + 1)))
+    whitening: Array = field(default_factory=lambda: np.zeros((FEATURES, FEATURES)))
+    #: The mean logarithm of recent squared distances.
+    log_scale: float = 0.0
+    scaled: int = 0
+    pending: int = 0
+
+    def rarity(self, features: Array) -> Array:
+        """Each row's squared Mahalanobis distance over the usual one: NaN until a first block has been seen."""
+        rarity, known = np.full(len(features), np.nan), np.flatnonzero(np.isfinite(np.einsum("ij->i", features)))
+        for rows in np.split(known, range(_BLOCK - self.pending, len(known), _BLOCK)) if len(known) else ():
+            rarity[rows] = self._take(features[rows])
+        return rarity
+
+    def _take(self, features: Array) -> Array:
+        # The products go through torch: NumPy's would wake a second pool of threads beside training's.
+        count, rarity = len(features), np.full(len(features), np.nan)
+        rows = np.ones((count, FEATURES + 1))
+        rows[:, :-1] = features
+        if self.whitening[0, 0]:
+            whitened = (torch.from_numpy(rows[:, :-1] - self.mean) @ torch.from_numpy(self.whitening)).numpy()
+            logs = np.log(np.einsum("ij,ij->i", whitened, whitened) + 1e-6)
+            self.scaled = min(self.scaled + count, _BLOCK)
+            self.log_scale += float(logs.sum() - count * self.log_scale) / self.scaled
+            rarity = np.exp(logs - self.log_scale)
+            rows *= np.minimum(1, 2 / rarity)[:, None]
+        torch.from_numpy(self.moments).addmm_(torch.from_numpy(rows.T), torch.from_numpy(rows))
+        self.pending += count
+        if self.pending >= _BLOCK:
+            self._refit()
+        return rarity
+
+    def _refit(self) -> None:
+        moments = self.moments / self.moments[-1, -1]
+        self.mean = moments[-1, :-1]
+        covariance = moments[:-1, :-1] - np.outer(self.mean, self.mean)
+        floor = (3e-3 * np.trace(covariance) + 1e-9 * np.trace(moments)) / FEATURES
+        root = torch.linalg.cholesky(torch.from_numpy(covariance + floor * np.eye(FEATURES)), upper=True)
+        self.whitening = torch.linalg.solve_triangular(root, torch.from_numpy(np.eye(FEATURES)), upper=True).numpy()
+        self.moments *= np.exp(-self.pending / _FEATURE_MEMORY)
+        self.pending = 0
+
+
+@dataclass
+class Usual:
+    """For one optimizer."""
+
+    loss: UsualError = field(default_factory=UsualError)
+    norm: UsualError = field(default_factory=UsualError)
+    #: The probability that the model does not give to the label.
+    doubt: UsualError = field(default_factory=UsualError)
+    features: UsualFeatures = field(default_factory=UsualFeatures)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            name: {key: torch.tensor(x) if isinstance(x, np.ndarray) else x for key, x in vars(part).items()}
+            for name, part in vars(self).items()
+        }
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "Usual":
+        features: dict[str, Any] = {
+            key: x.numpy(force=True).copy() if torch.is_tensor(x) else x for key, x in state["features"].items()
+        }
+        return cls(
+            **{name: UsualError(**state[name]) for name in ("loss", "norm", "doubt")},
+            features=UsualFeatures(**features),
+        )

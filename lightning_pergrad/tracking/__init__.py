@@ -1,1 +1,0 @@
-"""What is remembered across steps: the noise scale, outliers and a score for each sample."""
