@@ -79,6 +79,8 @@ class Batch:
     cuts: Mapping[int, Cut] = field(default_factory=dict)
     #: For packed documents, the row that holds each.
     rows: Ids | None = None
+    #: And the document of each token, `[rows, tokens]`.
+    documents: Ids | None = None
     #: For several loaders, each one's batch under its name.
     parts: tuple[tuple[str, "Batch"], ...] = ()
 
@@ -155,9 +157,9 @@ class Claims:
             nodes += () if id(node) in self.cuts else [item for _, item in children(node) or ()]
         return [node for node in nodes if isinstance(node, Tensor) and id(node) not in self.cuts]
 
-    def batch(self, size: int, form: Form = Form.RAGGED, rows: Ids | None = None) -> Batch:
+    def batch(self, size: int, form: Form = Form.RAGGED) -> Batch:
         stacked = describe(self.unclaimed(), size, self._dim).fields
-        return Batch(size, (*self.fields, *stacked), self._dim, self._data, form, self.cuts, rows)
+        return Batch(size, (*self.fields, *stacked), self._dim, self._data, form, self.cuts)
 
 
 def rows_of(tensor: Tensor, dim: int, ids: Ids, position: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Sequences of unequal lengths in one tensor: packed documents, and `PackedSequence`."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -42,7 +43,7 @@ def read_documents(data: Any, dim: int, values: HostValues) -> Batch:
             own = np.where(starts.reshape(own.shape) & (values(tensor) == IGNORED), NOBODY, own)
         if key not in _STRUCTURE:
             claims.fields.append(Field(tensor, 0, Owners(own)))
-    return claims.batch(int(starts.sum()), rows=starts.nonzero()[0])
+    return dataclasses.replace(claims.batch(int(starts.sum())), rows=starts.nonzero()[0], documents=ids)
 
 
 def looks_packed(data: Any, values: HostValues) -> bool:

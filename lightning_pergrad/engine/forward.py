@@ -19,6 +19,7 @@ from lightning_pergrad.tracing.calls import Label
 from lightning_pergrad.tracing.guard import CallGuard, OnBackward
 from lightning_pergrad.tracing.records import NodeRecord
 from lightning_pergrad.tracing.signatures import ArgumentChecks
+from lightning_pergrad.tracing.tokens import Tokens
 from lightning_pergrad.tracing.tracer import Tracer, eagerly
 
 #: A replayed call may leave these without a record: cached casts, and views whose base was written to.
@@ -41,6 +42,8 @@ class ForwardTrace:
         self._versions = [
             (field.tensor, version(field.tensor)) for field in batch.fields if not field.tensor.is_inference()
         ]
+        if batch.documents is not None:
+            self.tracer.tokens = Tokens(batch.documents)
         for tensor, dim, rows in batch.fields:
             self.tracer.anchor(tensor, dim, rows)
         with contextlib.ExitStack() as undo:
@@ -91,6 +94,11 @@ class ForwardTrace:
     def signature(self, nodes: Sequence[Any]) -> Hashable:
         """Equal for two steps only if these nodes would get the same `records`. `None` if that is not certain."""
         return None if self.guard is None else self.guard.nodes.signature(nodes)
+
+    @property
+    def may_differ(self) -> bool:
+        """Whether the records of some nodes may be others on every step."""
+        return self.guard is None or self.guard.nodes.may_differ
 
     def writes_to_batch(self) -> tuple[int, ...]:
         """How often each of the batch's tensors has been written to."""

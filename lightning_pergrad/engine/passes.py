@@ -81,8 +81,9 @@ class PassPlanner:
             raise tracer.error
         signature, before = trace.signature(graph.nodes), (PLANS.plans_made, PLANS.roles_assigned)
         analysis = PLANS.get(graph, signature, lambda: trace.records(graph.nodes))
-        # A step without a signature has its roles assigned every time, and is new only if it needs a new plan.
-        trace.was_new |= PLANS.plans_made > before[0] or (signature is not None and PLANS.roles_assigned > before[1])
+        trace.was_new |= PLANS.plans_made > before[0] or (PLANS.roles_assigned > before[1] and not trace.may_differ)
+        if tracer.tokens is not None:
+            analysis = analysis.resolved(graph.nodes, tracer.tokens.resolve)
         trace.check_blocks(analysis.arguments, graph.nodes)
         if not self._history.explains_writes(trace):
             raise Unmeasurable(Cause.LOOSE_OPERATOR)

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from lightning_pergrad.backward.accumulator import ParameterDetails
 from lightning_pergrad.backward.checks import Findings
-from lightning_pergrad.backward.losses import ExampleLosses
+from lightning_pergrad.backward.losses import ExampleLosses, count_parts
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.engine.grad_hooks import GradHooks
 from lightning_pergrad.factors.devices import index_of
+from lightning_pergrad.tracing.attention import ACROSS, MASKED
+from lightning_pergrad.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,25 @@ class Coupling:
     certain: frozenset[Reason] = frozenset()
     #: For each total that the loss was divided by, the examples' parts of it. Unequal ones couple them.
     counts: tuple[Tensor, ...] = ()
+    #: For packed rows, whether a mask lets attention cross from one document to another.
+    crossing: Tensor | None = None
+
+    def joined(self, reasons: frozenset[Reason], tracer: Tracer) -> "Coupling":
+        """With that of a further loss, whose label has these `reasons`."""
+        certain, counts, crossing = set(self.certain), list(self.counts), self.crossing
+        for reason in reasons:
+            if reason.cause is Cause.TOKEN_MEAN:
+                counts.append(count_parts(tracer.counts[int(reason.detail)], tracer.size))
+            elif reason != MASKED:
+                certain.add(reason)
+            elif tracer.tokens is None or (crossing := tracer.tokens.crossing()) is None:
+                certain.add(ACROSS)
+        return Coupling(frozenset(certain), tuple(counts), crossing)
 
     def reasons(self) -> frozenset[Reason]:
-        """This waits for the device if there are counts."""
-        return self.certain | {Reason(Cause.TOKEN_MEAN)} if self.imbalance() else self.certain
+        """This waits for the device if there are counts or masks."""
+        crosses = self.crossing is not None and not self.crossing.is_meta and bool(self.crossing)
+        return self.certain.union([ACROSS] if crosses else [], [Reason(Cause.TOKEN_MEAN)] if self.imbalance() else [])
 
     def imbalance(self) -> float:
         """The variance over the squared mean of the most unequal count's parts. This waits like `reasons`."""

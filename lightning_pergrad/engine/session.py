@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_pergrad.backward.accumulator import NormAccumulator
 from lightning_pergrad.backward.arrivals import GradientHooks
 from lightning_pergrad.backward.backward_pass import BackwardPass, Grads
-from lightning_pergrad.backward.losses import NO_LOSSES, ExampleLosses, LossReader, count_parts
+from lightning_pergrad.backward.losses import NO_LOSSES, ExampleLosses, LossReader
 from lightning_pergrad.backward.options import Options
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import contain
@@ -179,13 +179,9 @@ class Session:
 
     def _hook(self, loss: Tensor, own_call: bool) -> None:
         if (trace := self._trace) is not None:
-            known, tracer, counts = trace.note(loss), trace.tracer, list(self._coupling.counts)
-            for reason in known.coupled:
-                if reason.cause is Cause.TOKEN_MEAN:
-                    with tracer.paused():
-                        counts.append(count_parts(tracer.counts[int(reason.detail)], self.size))
-            certain = self._coupling.certain.union(why for why in known.coupled if why.cause is not Cause.TOKEN_MEAN)
-            self._coupling, self._read_batch = Coupling(certain, tuple(counts)), known.sampled
+            known = trace.note(loss)
+            with trace.tracer.paused():
+                self._coupling, self._read_batch = self._coupling.joined(known.coupled, trace.tracer), known.sampled
             self._joins_at_watch = trace.joins()
         root = Root(loss.grad_fn, loss.output_nr)
         with torch_internals.without_dispatch_modes():  # The loss may yet be divided in place.

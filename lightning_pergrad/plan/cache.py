@@ -1,15 +1,16 @@
 """Plans by fingerprint, for all models of this process."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
+from lightning_pergrad.base.torch_internals import output_shape
 from lightning_pergrad.plan.grouping import Grouping, group_uses, leaf_shapes
 from lightning_pergrad.plan.plan import Plan, make_plan
 from lightning_pergrad.plan.roles import Roles, assign_roles
 from lightning_pergrad.plan.terms import TermPlan, plan_terms
 from lightning_pergrad.plan.topology import Graph, Topology
-from lightning_pergrad.tracing.owners import forget_with
+from lightning_pergrad.tracing.owners import Owners, forget_with
 from lightning_pergrad.tracing.records import NodeRecord
 from lightning_pergrad.tracing.signatures import ArgumentChecks
 
@@ -28,6 +29,13 @@ class Analysis:
     grouping: Grouping
     terms: TermPlan
     arguments: ArgumentChecks = field(default_factory=ArgumentChecks)
+
+    def resolved(self, nodes: Sequence[Any], resolve: Callable[[Owners, Sequence[int]], Owners]) -> "Analysis":
+        """The analysis with this step's examples in place of token ids, wherever a pass reads owners."""
+        owners = list(self.roles.owners)
+        for place in self.plan.sites:
+            owners[place] = {k: resolve(own, output_shape(nodes[place], k)) for k, own in owners[place].items()}
+        return replace(self, roles=replace(self.roles, owners=owners), terms=self.terms.resolved(nodes, resolve))
 
 
 @dataclass

@@ -8,8 +8,8 @@ linear too. Where they end are the targets, and the gradient at each is the weig
 import enum
 import functools
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -99,6 +99,19 @@ class TermPlan:
     #: The places of the compiled graphs that read terms themselves, and of the `stops` that are losses.
     graphs: frozenset[int] = frozenset()
     reached: frozenset[int] = frozenset()
+
+    def resolved(self, nodes: Sequence[Any], resolve: Callable[[Owners, Sequence[int]], Owners]) -> "TermPlan":
+        """See `Analysis.resolved`."""
+
+        def at_input(site: Any, index: int) -> Any:
+            return site._replace(owners=resolve(site.owners, torch_internals.input_shape(nodes[site.place], index)))
+
+        embedding = self.embedding
+        if embedding is not None:
+            embedding = embedding[0], resolve(embedding[1], torch_internals.output_shape(nodes[embedding[0]], 0))
+        sums, targets = ([at_input(tap, tap.input) for tap in taps] for taps in (self.sums, self.targets))
+        fused = [at_input(site, 0) for site in self.fused]
+        return replace(self, sums=tuple(sums), fused=tuple(fused), targets=tuple(targets), embedding=embedding)
 
 
 def plan_terms(

@@ -70,7 +70,7 @@ def _note_loss(signature: inspect.Signature, tracer: Tracer, args: Any, kwargs: 
     """The fused losses save gradients and not their inputs, and count their targets on the host."""
     (bound := signature.bind(*args, **kwargs)).apply_defaults()
     node, call, is_fused = args[0], dict(list(bound.arguments.items())[1:]), "ce_weight" in bound.arguments
-    owners = Owners(tracer.labels.owners(call["_input"]).ids[:, 0])
+    owners = Owners(tracer.examples_of(call["_input"]).ids[:, 0])
     if is_fused and any(node.needs_input_grad[1:]):
         node.metadata[_CALL] = call, owners
     if call["reduction"] == "mean" and owners.dims:

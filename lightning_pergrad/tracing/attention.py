@@ -1,6 +1,7 @@
 """Attention within a row that holds several examples, which keeps them apart only if its mask does.
 
-Each check reads one flag from the device. Rows that hold one example each never get here.
+Fused attention over token ids leaves the check to `Tokens`, which does not wait. The other checks each read one flag
+from the device. Rows that hold one example each never get here.
 """
 
 import numpy as np
@@ -14,19 +15,27 @@ from lightning_pergrad.tracing.owners import Ids, Owners, pool
 ACROSS = Reason(Cause.MIXED, "attention")
 #: Queries have met every key. It is taken back if a softmax then gives other examples' keys no weight.
 UNMASKED = Reason(Cause.COMBINED, "a product of queries and keys")
+#: Fused attention over token ids, which crosses examples only if its mask does.
+MASKED = Reason(Cause.MIXED, "attention under a mask")
 #: A mask that adds this much to a score leaves its key a weight of exactly 0.
-_MASKED = -1e3
+_NO_WEIGHT = -1e3
+
+
+def is_fused(operator: str) -> bool:
+    return operator.startswith("_scaled_dot_product") and not operator.endswith("backward")
 
 
 def attend(call: BoundCall) -> tuple[list[Owners], frozenset[Reason]] | None:
     """The outputs' owners and the coupling, if the call is a step of such attention."""
-    is_fused = call.name.startswith("_scaled_dot_product") and not call.name.endswith("backward")
-    if is_fused and (rows := _rows(call["query"], -2)) is not None:
+    if is_fused(call.name) and (rows := _rows(call["query"], -2)) is not None:
         if not _are_same(rows, _rows(call["key"], -2), _rows(call["value"], -2)):
             return None
         mask = call.get("attn_mask", "attn_bias")
-        crosses = mask is None or _crosses(_allowed(_tensor(mask)), rows)
-        return _owned_by(rows, call), frozenset([ACROSS] if crosses else [])
+        if mask is not None and call["query"].owners.has_tokens:
+            return _owned_by(rows, call), frozenset([MASKED])
+        return _owned_by(rows, call), frozenset(
+            [ACROSS] if mask is None or crosses(allowed(_tensor(mask)), rows) else []
+        )
     if call.name in ("bmm", "baddbmm"):
         left, right = call.inputs[-2:]
         if (rows := _rows(left, -2)) is None:
@@ -34,7 +43,7 @@ def attend(call: BoundCall) -> tuple[list[Owners], frozenset[Reason]] | None:
         if _are_same(rows, _rows(right, -1)) and (call.name == "bmm" or call["self"].owners.free):
             return _owned_by(rows, call), frozenset([UNMASKED])
         if _are_same(rows, _rows(right, -2)) and call.name == "bmm":
-            return _owned_by(rows, call), frozenset([ACROSS] if _crosses(_tensor(left) != 0, rows) else [])
+            return _owned_by(rows, call), frozenset([ACROSS] if crosses(_tensor(left) != 0, rows) else [])
     return None
 
 
@@ -44,7 +53,7 @@ def after_softmax(call: BoundCall, coupled: frozenset[Reason]) -> frozenset[Reas
         return coupled
     if (rows := _rows(call["self"], -2)) is None or call.shape[-1] != call.shape[-2]:
         return coupled
-    return coupled - {UNMASKED} | ({ACROSS} if _crosses(call.output(0) != 0, rows) else set())
+    return coupled - {UNMASKED} | ({ACROSS} if crosses(call.output(0) != 0, rows) else set())
 
 
 def _rows(arg: Argument, dim: int) -> Ids | None:
@@ -53,7 +62,7 @@ def _rows(arg: Argument, dim: int) -> Ids | None:
         return None
     rows = arg.ids.squeeze(-3 - dim)
     # Rows that are all different examples are a batch, as in a contrastive loss.
-    return rows if (rows[..., 1:] == rows[..., :-1]).any() else None
+    return rows if arg.owners.has_tokens or (rows[..., 1:] == rows[..., :-1]).any() else None
 
 
 def _are_same(rows: Ids, *others: Ids | None) -> bool:
@@ -77,11 +86,11 @@ def _tensor(arg: Argument) -> Tensor:
     return arg.tensor.detach()
 
 
-def _allowed(mask: Tensor) -> Tensor:
-    return mask if mask.dtype == torch.bool else mask > _MASKED
+def allowed(mask: Tensor) -> Tensor:
+    return mask if mask.dtype == torch.bool else mask > _NO_WEIGHT
 
 
-def _crosses(meets: Tensor, rows: Ids) -> bool:
+def crosses(meets: Tensor, rows: Ids) -> Tensor:
     """Whether some query `meets` another example's key."""
     ids = torch.from_numpy(np.array(rows)).to(meets.device, non_blocking=True)
-    return bool((meets & (ids[..., :, None] != ids[..., None, :])).any())
+    return (meets & (ids[..., :, None] != ids[..., None, :])).any()

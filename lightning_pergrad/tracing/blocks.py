@@ -158,7 +158,7 @@ class BlockRunner:
             return None
         states = list(map(guard.state, inputs))
         rows = [state.owners for state in states if state.differentiable and not state.owners.free]
-        if not rows or any(in_turn(each) != guard.tracer.size for each in rows):
+        if not rows or not all(each.has_tokens or in_turn(each) == guard.tracer.size for each in rows):
             return None
         casts = torch_internals.is_autocasting() and torch_internals.autocast_dtypes()
         switches = casts, *map(_IS_TRAINING, block.modules)

@@ -75,11 +75,19 @@ class MadeNodes:
         self._key, self._first, self._is_complete = key, torch_internals.next_node_number(), True
         self._tops: dict[int, tuple[CallNodes, Made]] = {}
         self._indexed = 0
+        #: Whether the records of some nodes depend on values, and so may be others on every step.
+        self.may_differ = False
         self._noted: list[Any] = []
 
     def lose_count(self) -> None:
         """There are nodes that the log does not account for."""
-        self._is_complete = False
+        self._is_complete, self.may_differ = False, True
+
+    def add_traced(self, nodes: CallNodes | None) -> None:
+        """A call that cannot be replayed has made these nodes, or with `None` some that its results do not lead to."""
+        self.log += nodes, torch_internals.next_node_number()
+        self.may_differ = True
+        self._is_complete &= nodes is not None
 
     def add_noted(self, tensor: Tensor) -> None:
         """The tracer has given a record to a node that no call made, as a custom function's is."""

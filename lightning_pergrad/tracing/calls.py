@@ -33,6 +33,9 @@ class Label:
     #: Derives from the batch's data. A generator's output has examples, but no samples.
     sampled: bool
 
+    def with_layout(self, layout: Layout) -> "Label":
+        return label(layout, self.coupled, self.lost, self.foreign, self.noise, sampled=self.sampled)
+
     def with_coupling(self, reason: Reason) -> "Label":
         return label(self.layout, self.coupled | {reason}, self.lost, self.foreign, self.noise, sampled=self.sampled)
 

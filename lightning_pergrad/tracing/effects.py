@@ -1,7 +1,7 @@
 """What tracing found out about calls of torch functions, in a form that later calls can take over."""
 
 import types
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from lightning_pergrad.tracing.addends import Note
 from lightning_pergrad.tracing.call_nodes import CallNodes
 from lightning_pergrad.tracing.calls import is_view
 from lightning_pergrad.tracing.counts import Count
+from lightning_pergrad.tracing.layout import reshape
 from lightning_pergrad.tracing.owners import Owners, forget, forget_with
 from lightning_pergrad.tracing.states import State, TensorStates, state_of
 from lightning_pergrad.tracing.storages import PLAIN_TYPES, has_storage
@@ -30,6 +31,8 @@ _FOLDING = frozenset(
     {F.linear, F.embedding, F.scaled_dot_product_attention, F.cross_entropy, F.layer_norm, F.conv1d}
     | {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.einsum}
 )
+#: These copy if they must, and their owners follow from the shapes either way.
+_RESHAPING = frozenset({torch.reshape, Tensor.reshape, torch.flatten, Tensor.flatten})
 #: Each costs about two kilobytes. A model with more kinds of call in one step may keep a few steps' worth.
 _MIN_EFFECTS = 8192
 #: A call's function, some switches, and its arguments with states in place of tensors.
@@ -106,6 +109,11 @@ def of_another_size(key: Guard) -> Effect | None:
     return None if key in EFFECTS else EFFECTS.get(_outline(key, False)) or EFFECTS.get(_outline(key, True))
 
 
+def may_repeat(like: Effect, function: Any) -> bool:
+    """A view, a cast or a reshape changes nothing, so one that turns out otherwise at this size can be made again."""
+    return like.is_view or like.is_idle or function in _RESHAPING
+
+
 def resize(like: Effect, key: Guard, results: Sequence[Any], args: Sequence[Any]) -> Effect | None:
     """Record the effect of a call that has the outline of another and has given `results`, if it holds for them."""
     if like.is_idle and not (args and results[0] is args[0]):
@@ -119,6 +127,8 @@ def resize(like: Effect, key: Guard, results: Sequence[Any], args: Sequence[Any]
             new = state_of(
                 result, source if source and like.is_view and torch_internals.is_view(result) else old.label_for(result)
             )
+        if old and new and key[0] in _RESHAPING and not _is_reshaped(key, new):
+            return None
         if old and not (new and new.owners is old.owners and new.is_view == old.is_view):
             return None
         outputs.append(new)
@@ -128,10 +138,18 @@ def resize(like: Effect, key: Guard, results: Sequence[Any], args: Sequence[Any]
     return effect
 
 
-def _outline(key: Guard, of_view: bool) -> Hashable:
-    """The guard without its tensors' sizes. A view's is without its integers too, since its result is checked."""
-    parts = [part.outline if type(part) is State else int if of_view and type(part) is int else part for part in key]
-    return of_view, *parts
+def _is_reshaped(key: Guard, result: State) -> bool:
+    """Whether a copy in another shape has the owners that it was given."""
+    source = next(part for part in key if type(part) is State)
+    return reshape(source.owners, tuple(source.geometry.shape), tuple(result.geometry.shape)) is result.owners
+
+
+def _outline(key: Guard, any_integers: bool) -> Hashable:
+    """The guard without its tensors' sizes, and for some calls without the sizes among their arguments."""
+    parts = [part.outline if type(part) is State else part for part in key]
+    if any_integers:
+        return True, *[max(-2, min(part, 2)) if type(part) is int else part for part in parts]
+    return False, *parts
 
 
 def record(
@@ -151,7 +169,8 @@ def record(
         forget()
         raise RuntimeError(f"a replayed call of {function.__name__} had other owners than tracing finds")
     if effect is not None and _holds_at_any_size(function, effect, activity, inputs, tracer.size):
-        EFFECTS[_outline(key, effect.is_view)] = effect
+        is_checked = effect.is_view or function in _RESHAPING
+        EFFECTS[_outline(key, is_checked or _has_no_rows([*inputs, *filter(None, effect.outputs)]))] = effect
     return effect
 
 
@@ -184,15 +203,24 @@ def _effect(
     return Effect(outputs, nodes, count, is_idle, bool(aliased) and not activity.read and not is_idle, notes)
 
 
+def _has_no_rows(states: Iterable[State]) -> bool:
+    """Such as the calls that build a causal mask. Whatever their sizes, they leave no owners and no nodes."""
+    return all(state.owners.free and not state.differentiable for state in states)
+
+
 def _holds_at_any_size(function: Any, effect: Effect, activity: Activity, inputs: Sequence[State], size: int) -> bool:
     """Operators go by the names of dimensions and not by their sizes, except for views and those that route rows."""
     if effect.is_idle:
         return True
     states, records = [*inputs, *filter(None, effect.outputs)], effect.nodes.records() if effect.nodes else []
     owners = [state.owners for state in states] + [value.owners for each in records for _, value in each.values]
-    if any(each.ids.size > size for each in owners) or any(state.label.ramp for state in states) or effect.counted:
+    if any(not each.is_run and (each.has_tokens or each.ids.size > size) for each in owners):
         return False
-    if effect.is_view:  # What a batch-free view is read for depends on its arguments.
+    if _has_no_rows(states):
+        return True
+    if any(state.label.ramp for state in states) or effect.counted:
+        return False
+    if effect.is_view or function in _RESHAPING:  # What a batch-free view is read for depends on its arguments.
         return all(each.call is None for each in records)
     if any(state and state.differentiable and state.owners.free for state in effect.outputs):
         # Who reads such a result is worked out from the shapes in its records.
@@ -200,4 +228,6 @@ def _holds_at_any_size(function: Any, effect: Effect, activity: Activity, inputs
         if is_data or any(each.call is not None and is_view(each.call.operator) for each in records):
             return False
     has_blocks = any(s.owners.ids.shape[d] < s.geometry.shape[d] for s in inputs for d in s.owners.dims)
+    owned = [each for each in owners if not each.free]
+    has_blocks &= not (all(each.is_run for each in owned) and len({int(each.ids.min()) for each in owned}) == 1)
     return not (activity.routed and has_blocks) and (not activity.viewed or function in _FOLDING)

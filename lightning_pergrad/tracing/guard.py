@@ -27,7 +27,7 @@ from lightning_pergrad.base.torch_internals import (
     saved_tensor_hooks,
 )
 from lightning_pergrad.tracing import effects
-from lightning_pergrad.tracing.call_nodes import MadeNodes
+from lightning_pergrad.tracing.call_nodes import CallNodes, MadeNodes
 from lightning_pergrad.tracing.effects import EFFECTS, QUICK_EFFECTS, Effect
 from lightning_pergrad.tracing.layout import FREE
 from lightning_pergrad.tracing.states import State, TensorStates
@@ -46,6 +46,7 @@ IDLE = frozenset(
 )
 #: These have slices or lists of tensors among their arguments, or tell equal tensors from identical ones.
 _INTRICATE = frozenset({Tensor.__getitem__, torch.cat, torch.stack, F.multi_head_attention_forward})
+_ATTENTION = F.scaled_dot_product_attention
 _BACKWARD = frozenset({Tensor.backward, torch.autograd.backward})
 _TO_NUMPY = frozenset({Tensor.numpy, Tensor.__array__})
 _AS_THEY_ARE = frozenset({int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
@@ -84,6 +85,7 @@ class CallGuard(TorchFunctionMode):
         self._known, self._references, self._log = self.states.known, self.states.references, self.nodes.log
         self._state, self._forget = self._known.get, self._known.pop
         self._quick = self._quick_when_ready = {} if self.watchful else QUICK_EFFECTS
+        self._intricate = _INTRICATE if tracer.tokens is None else _INTRICATE | {_ATTENTION}
         self._made_without_gradients: list[int] = []
         self._is_started = self._is_tracing = False
 
@@ -119,7 +121,7 @@ class CallGuard(TorchFunctionMode):
         # So the commonest calls have a guard that is built in C: each argument's type, and its state or else itself.
         if func in IDLE:
             return func(*args, **kwargs) if kwargs else func(*args)
-        if func in _INTRICATE:
+        if func in self._intricate:
             return self._call(None, func, args, kwargs or {})
         values = (*args, *kwargs, *kwargs.values()) if kwargs else args
         switches = (
@@ -154,6 +156,7 @@ class CallGuard(TorchFunctionMode):
         )
 
     def _follow(self, quick_key: Any, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        self.note_mask(func, args, kwargs)
         if func in _TO_NUMPY or func is Tensor.register_hook:
             return self._trace(None, func, args, kwargs, run)
         with_gradients = is_grad_enabled()
@@ -183,10 +186,17 @@ class CallGuard(TorchFunctionMode):
             self._replay(effect, results, args, kwargs)
             if quick_key is not None:
                 effects.make_quick(quick_key, effect, result)
-        # A view or a cast changes nothing, so one that turns out otherwise at this size is simply made again.
-        return (
-            self._trace(key, func, args, kwargs, run) if effect is None and (like.is_view or like.is_idle) else result
-        )
+        if effect is None and effects.may_repeat(like, func):
+            return self._trace(key, func, args, kwargs, run)
+        return result
+
+    def note_mask(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """If the call is attention over packed rows, have its mask checked, and return that."""
+        if func is not _ATTENTION or self.tracer.tokens is None:
+            return None
+        mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+        self.tracer.tokens.add_mask(mask)
+        return mask
 
     def _prepare(self, with_gradients: bool, args: Any, kwargs: Any) -> None:
         """A custom function runs without gradients, and then gives its outputs a node that no call has made."""
@@ -302,7 +312,9 @@ class CallGuard(TorchFunctionMode):
             if effect is not None:
                 self._log += effect.nodes, next_node_number()
             elif next_node_number() != activity.first_node:
-                self.nodes.lose_count()
+                self.nodes.add_traced(
+                    None if activity.written else CallNodes.of(results, activity.first_node, 0, tracer.key)
+                )
             self._made_without_gradients += () if is_grad_enabled() else map(id, results)
             tracer.look_for_hooks()
         except Exception as error:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_pergrad.tracing.owners import NOBODY, SEVERAL, Ids, Owners, memoized, pool, uniform
+from lightning_pergrad.tracing.owners import NOBODY, SEVERAL, Ids, Owners, as_run, memoized, pool, uniform
 
 # A table this long means that owners alternate element by element. No rule could use it.
 _LONGEST_TABLE = 1 << 24
@@ -93,7 +93,7 @@ def read(layout: Layout, geometry: Geometry) -> Owners:
         return uniform(SEVERAL, len(shape))
     unit = math.gcd(period, *[step[dim] for dim in dims])
     moves = tuple([(dim, counts[dim], step[dim] // unit) for dim in dims])
-    return _looked_up(table, period // unit, start // unit, moves, len(shape))
+    return as_run(_looked_up(table, period // unit, start // unit, moves, len(shape)), shape)
 
 
 @memoized
@@ -115,7 +115,7 @@ def write(layout: Layout, nbytes: int, geometry: Geometry, owners: Owners) -> La
     if 0 in geometry.shape:
         return layout
     if geometry.fills(nbytes):
-        return _whole(geometry, owners)
+        return _whole(geometry, Owners(owners.expanded(geometry.shape)) if owners.is_run else owners)
     if read(layout, geometry) is owners:
         return layout
     ids = pool(owners.expanded(geometry.shape), (dim for dim, stride in enumerate(geometry.strides) if not stride))
@@ -146,7 +146,7 @@ def place(geometry: Geometry, dim: int, rows: Owners) -> Layout | None:
         shape = (*[1] * dim, *rows.ids.shape, *[1] * len(geometry.shape))[: len(geometry.shape)]
         moved, owners = geometry._replace(offset=0), Owners(rows.ids.reshape(shape))
         layout = write(FREE, moved.end, moved, owners)._replace(origin=geometry.offset * geometry.itemsize)
-        return layout if read(layout, geometry) is owners else None
+        return layout if read(layout, geometry) is as_run(owners, geometry.shape) else None
     count = len(rows.ids)
     period = geometry.strides[dim] * (geometry.shape[dim] // count)
     if not period:
@@ -156,7 +156,7 @@ def place(geometry: Geometry, dim: int, rows: Owners) -> Layout | None:
     table[:count] = rows.ids
     layout = _layout(Owners(table), len(table) * period * geometry.itemsize, geometry.offset * geometry.itemsize)
     wanted = rows.ids.reshape([-1 if d == dim else 1 for d in range(len(geometry.shape))])
-    return layout if read(layout, geometry) is Owners(wanted) else None
+    return layout if read(layout, geometry) is as_run(Owners(wanted), geometry.shape) else None
 
 
 @memoized
@@ -189,6 +189,11 @@ def _flattened(owners: Owners, dims: tuple[int, ...], outer_sizes: tuple[int, ..
     for dim, size in enumerate(outer_sizes):
         ids = ids.repeat(size // ids.shape[dim], dim)
     return Owners(ids.ravel())
+
+
+def with_table(layout: Layout, table: Owners) -> Layout:
+    """`layout`, with other owners in the same places."""
+    return _layout(table, layout.period * len(layout.table.ids), layout.origin)
 
 
 def _layout(table: Owners, cycle: int, origin: int = 0) -> Layout:

@@ -30,8 +30,11 @@ class Masks:
 
     def add(self, results: Iterable[Any]) -> None:
         for tensor in results:
-            if type(tensor) is Tensor and not tensor.requires_grad and not self._guard.state(tensor).owners.free:
-                self.tensors[id(tensor)] = tensor
+            if type(tensor) is Tensor and not tensor.requires_grad:
+                # Attention over packed rows is kept apart by a mask that is made from positions, and has no owners.
+                may_part_documents = tensor.ndim == 4 and self._guard.tracer.tokens is not None
+                if may_part_documents or not self._guard.state(tensor).owners.free:
+                    self.tensors[id(tensor)] = tensor
 
     def note_use(self, function: Any, tensors: list[Tensor]) -> None:
         """A call that needs a gradient is about to read some of the masks."""
@@ -63,6 +66,7 @@ class Masks:
             tensors = tensors_of(args, kwargs)
             if any(tensor.requires_grad for tensor in tensors):
                 contain(self._guard.tracer.fail, self.note_use, function, tensors)
+                contain(self._guard.tracer.fail, self._guard.note_mask, function, args, kwargs)
                 return function(*args, **kwargs)
             result = self._guard.__torch_function__(function, (), args, kwargs)
             contain(self._guard.tracer.fail, self.add, flatten(result))

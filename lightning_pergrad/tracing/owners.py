@@ -21,10 +21,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 NOBODY = -1
 #: The element depends on several examples, or on examples that could not be traced.
 SEVERAL = -2
+#: Ids from here on are those of tokens, whose examples only this step's table knows. See `tokens.py`.
+FIRST_TOKEN = 1 << 29
+#: Two ids that have this added stand for a run of tokens that begins with them, however long it is.
+_RUN = 1 << 28
 #: Greater than every id.
 UNSET = np.iinfo(np.int32).max
 #: Routing by value makes new arrays on every step. The memos are emptied once this many ids have been made.
-_MAX_IDS = 1 << 21
+_MAX_IDS = 1 << 23
 
 _interned: "weakref.WeakValueDictionary[Any, Owners]" = weakref.WeakValueDictionary()
 _clear_functions: list[Callable[[], None]] = []
@@ -53,7 +57,18 @@ def forget(only_if_large: bool = False) -> None:
 class Owners:
     """An immutable array of ids. Equal arrays are one object, so comparing and hashing them is free."""
 
-    __slots__ = ("__weakref__", "complete", "dims", "free", "ids", "in_order", "pooled", "shared")
+    __slots__ = (
+        "__weakref__",
+        "complete",
+        "dims",
+        "free",
+        "has_tokens",
+        "ids",
+        "in_order",
+        "is_run",
+        "pooled",
+        "shared",
+    )
     made = 0
 
     ids: Ids
@@ -69,6 +84,8 @@ class Owners:
     pooled: bool
     #: The number of examples, if they share the first dimension equally and in order. Otherwise 0.
     in_order: int
+    has_tokens: bool
+    is_run: bool
 
     def __new__(cls, ids: Ids) -> "Owners":
         ids = _compact(np.asarray(ids, np.int32))
@@ -81,12 +98,16 @@ class Owners:
             self.complete, self.free, self.shared = lowest >= 0, lowest == highest == NOBODY, lowest == SEVERAL
             self.pooled = self.shared and highest < 0
             self.in_order = ids.size if self.dims == (0,) and (ids.ravel() == np.arange(ids.size)).all() else 0
+            self.has_tokens, self.is_run = highest >= FIRST_TOKEN, highest >= FIRST_TOKEN + _RUN
             cls.made += ids.size
         return self
 
     def expanded(self, shape: Sequence[int]) -> Ids:
         """The ids for a tensor of `shape`, with an entry for each element along the dimensions where they change."""
         ids = self.ids
+        if self.is_run:
+            run = int(ids.min()) - _RUN + np.arange(shape[self.dims[0]], dtype=np.int32)
+            return run.reshape([-1 if size > 1 else 1 for size in ids.shape])
         for dim in self.dims:
             if ids.shape[dim] != shape[dim]:
                 ids = ids.repeat(shape[dim] // ids.shape[dim], dim)
@@ -96,7 +117,20 @@ class Owners:
 def aligned(*owners: Owners) -> list[Ids]:
     """The ids of several descriptions of one tensor, cut into the same blocks."""
     shape = [math.lcm(*sizes) for sizes in zip(*(each.ids.shape for each in owners), strict=True)]
-    return [each.expanded(shape) for each in owners]
+    return [each.ids if each.is_run and shape[each.dims[0]] == 2 else each.expanded(shape) for each in owners]
+
+
+def as_run(owners: Owners, shape: Sequence[int]) -> Owners:
+    """If a tensor of `shape` has consecutive tokens along one dimension, the form that is the same at any length."""
+    is_row = owners.has_tokens and len(owners.dims) == 1 and owners.ids.size == shape[owners.dims[0]]
+    return _run_from(owners) if is_row else owners
+
+
+@memoized
+def _run_from(owners: Owners) -> Owners:
+    if not (np.diff(owners.ids.ravel()) == 1).all():
+        return owners
+    return Owners(owners.ids.take([0, 1], owners.dims[0]) + _RUN)
 
 
 def filled(value: int, ndim: int) -> Ids:

@@ -94,11 +94,14 @@ class Recorder(TorchFunctionMode):
             inputs += tensors_of(args, kwargs)
             if not any(tensor.requires_grad for tensor in inputs):
                 return
+            masks, mask = self._call.masks, self._guard.note_mask(func, args, kwargs)
+            if any(id(tensor) in masks.tensors for tensor in inputs):
+                masks.note_use(func, inputs)
             owned = [tensor for tensor in inputs if not self._guard.state(tensor).owners.free]
-            if data := [tensor for tensor in owned if not tensor.requires_grad]:
-                self._call.masks.note_use(func, inputs)
-                # The graph must have the rows, and whatever else has examples must be a mask that will be heard of.
-                self._is_safe &= len(data) < len(owned) and all(id(each) in self._call.masks.tensors for each in data)
+            data = [tensor for tensor in owned if not tensor.requires_grad]
+            # The graph must have the rows, and whatever else has examples must be a mask that will be heard of.
+            self._is_safe &= not data or len(data) < len(owned)
+            self._is_safe &= all(id(each) in masks.tensors for each in (*data, mask) if each is not None)
 
     def _after(self, inputs: list[Tensor], result: Any) -> None:
         with torch_internals.without_function_modes():
@@ -121,7 +124,7 @@ class Recorder(TorchFunctionMode):
         nodes = self._nodes_within(numbers)
         guard.stamp(nodes)
         records = {node: node.metadata.get(guard.tracer.key) for node in nodes}
-        if None in records.values() or not (signatures := sign_nodes(records, numbers, call.edges, guard.tracer.size)):
+        if None in records.values() or not (signatures := sign_nodes(records, numbers, call.edges, guard.tracer)):
             return None
         made = []
         for node, record in records.items():

@@ -15,9 +15,12 @@ from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.torch_internals import node_number
 from lightning_pergrad.tracing.owners import Owners
 from lightning_pergrad.tracing.records import Arguments, NodeRecord
+from lightning_pergrad.tracing.tracer import Tracer
 
 #: A node, and the number of one of its outputs.
 Edge = tuple[Any, int]
+#: What matters of an input's sizes at any length.
+Summary = Callable[[tuple[int, ...]], Hashable]
 _PARAMETER, _ELSEWHERE = "parameter", "elsewhere"
 _INPUT_SIZES = "self_sym_sizes"
 
@@ -47,18 +50,23 @@ def edges_of(node: Any, numbers: range, inputs: Sequence[Edge | None]) -> tuple[
 
 
 def sign_nodes(
-    records: dict[Any, NodeRecord], numbers: range, inputs: Sequence[Edge | None], size: int
+    records: dict[Any, NodeRecord], numbers: range, inputs: Sequence[Edge | None], tracer: Tracer
 ) -> dict[int, NodeSignature] | None:
     """The signatures of a block's nodes, or `None` if they would not tell all that matters."""
     owners = {node: [value.owners for _, value in record.values] for node, record in records.items()}
     # While the examples stay along the first dimension, the other sizes make no difference.
-    is_any_length = all(each.free or each.in_order == size for own in owners.values() for each in own)
+    is_any_length = all(each.free or each.in_order == tracer.size for own in owners.values() for each in own)
     signatures = {}
     for node, own in owners.items():
         edges, is_free = edges_of(node, numbers, inputs), all(each.free for each in own)
         if _ELSEWHERE in edges or not _shows_its_moves(node, own):
             return None
-        read = _reader(_settings(node), size if is_any_length and not is_free else None)
+        if is_any_length and not is_free:
+            read = _reader(_settings(node), _first_size_modulo(tracer.size))
+        elif (dim := _token_dim(node, tracer.key)) is not None:
+            read = _reader(_settings(node), _without_size(dim))
+        else:
+            read = _reader(_settings(node), None)
         arguments = None if read is None else Arguments(read, read(node))
         signatures[node_number(node) - numbers.start] = NodeSignature(node.name(), edges, arguments)
     return signatures
@@ -80,20 +88,34 @@ def _settings(node: Any) -> tuple[str, ...]:
     return tuple(name for name in names if not isinstance(torch_internals.saved_reader(name)(node), float))
 
 
+def _token_dim(node: Any, key: object) -> int | None:
+    """If the node works on a run of tokens, the dimension along which its input has them."""
+    for source, output in node.next_functions:
+        value = source and key in source.metadata and source.metadata[key].value(output)
+        if value and value.owners.is_run:
+            return int(value.owners.dims[0])
+    return None
+
+
 @functools.cache
-def _reader(names: tuple[str, ...], size: int | None) -> Callable[[Any], Hashable] | None:
-    """With a `size`, an input's sizes count only as far as they keep that many examples along the first dimension."""
-    kept = [name for name in names if size is None or "_sym_" not in name]
+def _first_size_modulo(size: int) -> Summary:
+    return lambda sizes: (len(sizes), sizes and sizes[0] % size)
+
+
+@functools.cache
+def _without_size(dim: int) -> Summary:
+    return lambda sizes: sizes[:dim] + sizes[dim + 1 :]
+
+
+@functools.cache
+def _reader(names: tuple[str, ...], summary: Summary | None) -> Callable[[Any], Hashable] | None:
+    """With a `summary`, sizes and strides are left out, but for that of the input's sizes."""
+    kept = [name for name in names if summary is None or "_sym_" not in name]
     read = torch_internals.saved_reader(*kept) if kept else None
-    if size is None or _INPUT_SIZES not in names:
+    if summary is None or _INPUT_SIZES not in names:
         return read
     read_sizes = torch_internals.saved_reader(_INPUT_SIZES)
-
-    def read_with_rows(node: Any) -> Hashable:
-        sizes = read_sizes(node)
-        return read and read(node), len(sizes), sizes and sizes[0] % size
-
-    return read_with_rows
+    return lambda node: (read and read(node), summary(read_sizes(node)))
 
 
 class ArgumentChecks:

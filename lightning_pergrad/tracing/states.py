@@ -47,9 +47,10 @@ class State:
         if geometry == self.geometry or not known.layout.table.dims:
             return known
         blocks = self.owners.ids.shape
-        fits = len(blocks) == tensor.ndim and not any(n % count for n, count in zip(tensor.shape, blocks, strict=False))
-        layout = write(FREE, nbytes, geometry, self.owners) if fits else POOLED
-        return label(layout, known.coupled, known.lost, known.foreign, known.noise, sampled=known.sampled)
+        fits = len(blocks) == tensor.ndim
+        if fits and not self.owners.is_run:
+            fits = not any(size % count for size, count in zip(tensor.shape, blocks, strict=True))
+        return known.with_layout(write(FREE, nbytes, geometry, self.owners) if fits else POOLED)
 
 
 _states: dict[tuple[Any, ...], State] = {}

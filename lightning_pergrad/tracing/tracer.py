@@ -16,6 +16,7 @@ from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import contain, surround
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.base.torch_internals import TorchDispatchMode, base_of, grad_hooks, node_number
+from lightning_pergrad.tracing import attention
 from lightning_pergrad.tracing.addends import NOTED, Addends, Note, note_of
 from lightning_pergrad.tracing.calls import BoundCall, Call, Label, Operand, is_view, label, operator_name, tags
 from lightning_pergrad.tracing.counts import Count
@@ -25,6 +26,7 @@ from lightning_pergrad.tracing.owners import Owners, forget, in_order, pool
 from lightning_pergrad.tracing.records import NodeRecord, Value, makes
 from lightning_pergrad.tracing.routing import ROUTES
 from lightning_pergrad.tracing.storages import StorageLabels, has_storage, locate
+from lightning_pergrad.tracing.tokens import Tokens, holds_for_any_documents
 
 _LITERALS = (int, str, type(None), torch.dtype)
 _aten = torch.ops.aten
@@ -108,6 +110,8 @@ class Tracer(TorchDispatchMode):
         self.activity = Activity()
         #: The `GraphClient` that says what compiled graphs are to measure, if any.
         self.client: Any = None
+        #: For packed rows, whose each token is.
+        self.tokens: Tokens | None = None
         self._paused = False
         #: The totals over the batch's data, which reasons of `Cause.TOKEN_MEAN` refer to by number.
         self.counts: list[Count] = []
@@ -179,7 +183,7 @@ class Tracer(TorchDispatchMode):
             self._next_hook = RemovableHandle.next_id
             for tensor in self.hookable.values():
                 if (table := grad_hooks(tensor)) and not tensor.is_leaf and self.labels.owners(tensor).complete:
-                    self.hook_tables.setdefault(id(table), (table, self.labels.owners(tensor)))
+                    self.hook_tables.setdefault(id(table), (table, self.examples_of(tensor)))
 
     def begin_activity(self) -> Activity:
         """Start afresh on noting what operators do."""
@@ -200,11 +204,18 @@ class Tracer(TorchDispatchMode):
 
     def anchor(self, tensor: Tensor, dim: int, rows: Owners | None = None, sampled: bool = True) -> None:
         """Say that `tensor` has the examples along `dim`: one after the other, or as `rows` has them."""
+        if self.tokens is not None and rows is not None:
+            rows = self.tokens.of_rows(rows, tensor.shape[dim:])
         self.labels.anchor(tensor, dim, rows or in_order(self.size), sampled)
+
+    def examples_of(self, tensor: Tensor) -> Owners:
+        """The tensor's owners, with examples in place of any token ids."""
+        owners = self.labels.owners(tensor)
+        return owners if self.tokens is None else self.tokens.resolve(owners, tensor.shape)
 
     def rows_of(self, tensor: Tensor, dim: int) -> list[int] | None:
         """The example that owns each slice of `tensor` along `dim`, if each has exactly one."""
-        ids = self.labels.owners(tensor).expanded(tensor.shape)
+        ids = self.examples_of(tensor).expanded(tensor.shape)
         if dim >= tensor.ndim or (ids := pool(ids, set(range(ids.ndim)) - {dim})).min() < 0:
             return None
         return [int(owner) for owner in np.broadcast_to(ids.ravel(), tensor.shape[dim])]
@@ -358,11 +369,14 @@ class Tracer(TorchDispatchMode):
             # Lengths and orders are written straight into these, as `pad_packed_sequence` does. They hold no rows.
             self.labels[results[0]] = label(foreign=True)
             return
-        if (labels := infer(call)) is None or _depends_on_values(operator, tensors):
+        if needs_documents := self.tokens is not None and self._needs_documents(self.tokens, call, tensors):
+            call, self.activity.repeatable = self.tokens.resolve_call(call), False
+        if (labels := None if needs_documents else infer(call)) is None or _depends_on_values(operator, tensors):
             self.activity.repeatable = False
             labels = labels or infer_bound(call, BoundCall(call, tensors, results))
         for output, known in zip(results, labels, strict=False):
             if known is not None:
+                known = self._by_token(known, output) if needs_documents else known
                 self.labels[output] = known if torch.is_grad_enabled() else maybe_overwritten(known, name)
         if name in NOTED:
             self.activity.notes.append(note := note_of(BoundCall(call, tensors)) if needing else None)
@@ -374,13 +388,27 @@ class Tracer(TorchDispatchMode):
                 BoundCall(call, tensors), any(r.alias_info for r in torch_internals.schema(operator).returns)
             )
 
+    def _needs_documents(self, tokens: Tokens, call: Call, tensors: list[Tensor]) -> bool:
+        inputs = [(self.labels[tensor], self.labels.owners(tensor)) for tensor in tensors]
+        if not any(known.layout.table.has_tokens for known, _ in inputs):
+            return False
+        is_attention = attention.is_fused(operator_name(call.operator))
+        if is_attention and not (tokens.is_attended_in_order(call) and any(map(tokens.add_mask, tensors[3:]))):
+            return True
+        return not holds_for_any_documents(inputs, functools.partial(infer, call))
+
+    def _by_token(self, known: Label, tensor: Tensor) -> Label:
+        return known if self.tokens is None else self.tokens.by_token(known, *locate(tensor))
+
     def label_apart(self, inputs: list[Tensor], outputs: list[Tensor], name: str) -> None:
         """`outputs` were computed from `inputs` by code that is declared to keep examples apart."""
-        sources = [(self.labels[tensor], self.labels.owners(tensor)) for tensor in inputs]
+        sources = [(self.labels[tensor], self.examples_of(tensor)) for tensor in inputs]
         kept = set(map(base_id, inputs))
+        self.activity.repeatable &= self.tokens is None
         for output in outputs:
             if base_id(output) not in kept:
-                self.labels[output] = infer_apart(sources, self.labels[output], *locate(output), name)
+                known = infer_apart(sources, self.labels[output], *locate(output), name)
+                self.labels[output] = self._by_token(known, output)
 
     def count(self, count: Count, *totals: Tensor) -> None:
         """Whatever depends on `totals` is coupled if the count's parts are unequal, which is checked on demand."""

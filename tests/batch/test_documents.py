@@ -1,13 +1,16 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_pergrad import PerGradCallback, capture
+from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containers import map_batch
 from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
@@ -136,3 +139,75 @@ def test_each_document_is_found_on_the_host_with_its_padding(lengths, masked):
     ]
     moved = map_batch(lambda tensor: tensor.to("meta"), host)
     assert read_batch(moved, PACKED, None, Origin(host=host)).size == len(docs)
+
+
+def random_rows(rows, seed):
+    """One row has a new length each time, as without padding. Several have one length."""
+    lengths = torch.randint(2, 7, (rows, 2 + seed % 3), generator=torch.Generator().manual_seed(seed))
+    docs = [documents(*each) for each in lengths.tolist()]
+    batch = default_collate([row(each, 0 if rows == 1 else 26) for each in docs])
+    return batch, [doc for each in docs for doc in each]
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_other_documents_on_every_step_are_replayed_and_a_mask_that_stops_parting_them_is_noticed(kind, rows):
+    net, guarded = model(kind), []
+    block = (net.model.layers if kind == "llama" else net.transformer.h)[1]
+
+    def look(_, args, kwargs):
+        guarded.append(bool(torch_internals.count_function_modes()))
+
+    block.register_forward_pre_hook(look, with_kwargs=True)
+    net.register_forward_pre_hook(lambda *_: guarded.clear())
+    for seed in range(12):
+        batch, docs = random_rows(rows, seed)
+        want = expected(net, docs)
+        net.zero_grad()
+        with capture(net, batch, packed=True) as step:
+            step.backward(own_loss(net, batch))
+        assert (step.uncovered, causes(step)) == ({}, [])
+        oracle.assert_close(step.norms, want)
+    assert guarded == [False]
+    with capture(net, batch, packed=True) as step:
+        positions = torch.arange(batch["position_ids"].shape[1]).expand_as(batch["position_ids"]).clone()
+        positions[:, 1:] -= 1  # A mask that parts only the first token from the others.
+        step.backward(own_loss(net, batch | {"position_ids": positions}))
+    assert causes(step) == ["attention mixes the examples of a batch"]
+
+
+#: What is done to the tokens `[1, T, d]` between two layers, given each one's document.
+TOKEN_MOVES = {
+    "none": lambda x, _: x,
+    "flipped": lambda x, _: x.flip(1),
+    "rolled": lambda x, _: x.roll(1, 1),
+    "shifted": lambda x, _: x[:, 1:],
+    "cut": lambda x, _: x[:, :-2],
+    "joined with itself": lambda x, _: torch.cat([x, x], 1),
+    "joined along the features": lambda x, _: torch.cat([x[..., 1:], x[..., :1]], 2),
+    "repeated": lambda x, _: x.repeat_interleave(2, 1),
+    "transposed twice": lambda x, _: x.mT.contiguous().mT,
+    "picked": lambda x, _: x[x[..., 0] > 0][None],
+    "met by its neighbour": lambda x, _: x[:, 1:] * x[:, :-1],
+    "summed up to here": lambda x, _: x.cumsum(1),
+    "pooled by document": lambda x, docs: x.new_zeros(int(docs.max()) + 1, 3).index_add(0, docs, x[0])[None],
+    "centred by document": lambda x, docs: x - x.new_zeros(int(docs.max()) + 1, 3).index_add(0, docs, x[0])[docs],
+}
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from(list(TOKEN_MOVES)), min_size=2, max_size=2), st.integers(0, 99))
+def test_token_ids_give_what_the_documents_own_ids_give(moves, seed):
+    torch.manual_seed(seed)
+    net = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)]).double()
+    for number in range(7):
+        lengths = torch.randint(2, 5, (2 + number % 3,))
+        docs = torch.arange(len(lengths)).repeat_interleave(lengths)
+        x, positions = torch.randn(1, len(docs), 3).double(), torch.cat([torch.arange(n) for n in lengths])[None]
+        steps = []
+        for own, options in [(net, {"packed": True}), (copy.deepcopy(net), {"examples": lambda _: {x: docs[None]}})]:  # noqa: B023
+            with capture(own, {"x": x, "position_ids": positions} if own is net else x, **options) as step:
+                step.backward(own[1](TOKEN_MOVES[moves[number > 4]](own[0](x).tanh(), docs)).square().sum())
+            steps.append(step)
+        assert (steps[0].coupled, steps[0].uncovered) == (steps[1].coupled, steps[1].uncovered)
+        oracle.assert_close(steps[0].param_norms, steps[1].param_norms, 1e-9)
