@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_pergrad.api.batch_statistics import LayerResults, CaptureSettings, Results
+from lightning_pergrad.api.batch_statistics import CaptureSettings, LayerResults, Results
 from lightning_pergrad.backward.options import (
     DEFAULT_MAX_BYTES,
     Options,

@@ -118,7 +118,9 @@ class InnerPass:
         for root in self.roots:
             tracer.note(root)
         known = {node: str(position) if position in ports else None for node, position in inputs.items()}
-        graph = walk([Root(*get_gradient_edge(root)[:2]) for root in self.roots], known, lambda _: None)
+        graph = walk(
+            [Root(*get_gradient_edge(root)[:2]) for root in self.roots], known, lambda leaves: [None for _ in leaves]
+        )
         topology, places = Topology(graph), {node: place for place, node in enumerate(graph.nodes)}
         roles = assign_roles(topology, graph, [node.metadata.get(tracer.key) for node in graph.nodes])
         reads = {}

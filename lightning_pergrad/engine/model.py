@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -56,8 +57,9 @@ class MeasuredModel:
         return list(map(names.get, map(id, inputs)))
 
     def leaves_at(self, nodes: Iterable[Any]) -> list[Tensor]:
-        stand_ins = self.stand_ins
-        return [stand_ins[node][1] if stand_ins and node in stand_ins else node.variable for node in nodes]
+        if not self.stand_ins:
+            return list(map(operator.attrgetter("variable"), nodes))
+        return [self.stand_ins[node][1] if node in self.stand_ins else node.variable for node in nodes]
 
     def nodes(self) -> dict[Any, tuple[str, Tensor]]:
         """The name and the leaf of each trained parameter, by the node at which its gradient arrives."""

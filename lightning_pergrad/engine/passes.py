@@ -1,7 +1,8 @@
 """Getting a backward pass ready: finding its plan, and deciding what to check and to keep."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,8 +70,10 @@ class PassPlanner:
         if running is not None:
             names = {name for node, (name, _) in running.items() if name in names and torch_internals.will_run(node)}
 
-        def find(leaf: Tensor) -> Leaf | None:
-            return name if (name := name_of(id(leaf))) in names else ports.get(id(leaf))
+        def find(leaves: Iterable[Tensor]) -> list[Leaf | None]:
+            keys = list(map(id, leaves))
+            found = zip(keys, map(name_of, keys), strict=True)
+            return [name if name in names else ports.get(key) for key, name in found]
 
         known = {node: name if name in names else None for node, (name, _) in self._model.stand_ins.items()}
         return walk(roots, known, find)
@@ -152,7 +155,7 @@ class PassPlanner:
     def _prepare(self, backward: BackwardPass, nodes: Sequence[Any]) -> None:
         plan, accumulator, history = backward.plan, self._accumulator, self._history
         checker, is_inner = accumulator.checker, backward.ports is not None
-        arrivals = {name: nodes[place] for place, name in plan.leaves.items() if type(name) is str}
+        arrivals = dict(zip(plan.parameters, map(nodes.__getitem__, plan.parameters.values()), strict=True))
         leaves = dict(zip(arrivals, self._model.leaves_at(arrivals.values()), strict=True))
         self.signatures = self.signatures | plan.signatures if self.signatures else plan.signatures
         checker.check(history.checks.due(plan))
@@ -162,7 +165,7 @@ class PassPlanner:
             history.checks.waive(plan, unseen := backward.reduced_inside())
             checker.names -= set() if self.has_late_terms else unseen
         # A hook may change a gradient after the shares are taken, and a custom backward may not be linear.
-        checker.check([name for name, leaf in leaves.items() if grad_hooks(leaf)])
+        checker.check(itertools.compress(leaves, map(grad_hooks, leaves.values())))
         checker.check(backward.names(plan.behind_custom_code))
         if history.may_have_hooks or history.hooks_in_batch or is_inner:
             checker.check(hooked := backward.names(hooked_leaves(plan, nodes, history.hooks_in_batch or is_inner)))

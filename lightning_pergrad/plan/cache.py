@@ -56,8 +56,10 @@ class PlanCache:
 
     def get(self, graph: Graph, signature: Hashable, records: Callable[[], Sequence[NodeRecord | None]]) -> Analysis:
         """Steps of equal `signature` have equal `records`, which are then not read. `None` is equal to none."""
-        entry = self._entries.pop(graph.fingerprint, None) or self._make_room(_Entry(Topology(graph)))
-        self._entries[graph.fingerprint] = entry
+        fingerprint, entry = next(reversed(self._entries.items()), (None, None))
+        if entry is None or fingerprint != graph.fingerprint:  # Comparing with the latest is quicker than hashing.
+            entry = self._entries.pop(graph.fingerprint, None) or self._make_room(_Entry(Topology(graph)))
+            self._entries[graph.fingerprint] = entry
         key = signature, graph.roots, leaf_shapes(graph)
         if (analysis := entry.analyses.get(key)) is not None and analysis.grouping.is_current:
             return analysis

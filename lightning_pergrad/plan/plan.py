@@ -70,6 +70,8 @@ class Plan:
     #: The batch-free nodes on the way to each measured leaf, with the leaves that they lead to.
     chains: dict[int, frozenset[Leaf]]
     leaves: dict[int, Leaf]
+    #: The places of the leaves that are parameters, by name.
+    parameters: dict[str, int]
     signatures: frozenset[Signature]
     meets_batch: bool
     #: The use of a weight that is nearest to the loss.
@@ -142,6 +144,7 @@ def make_plan(topology: Topology, roles: bytes) -> Plan:
         ),
         chains={place: ends for place, ends in reach.items() if place not in leaves},
         leaves=leaves,
+        parameters={leaf: place for place, leaf in leaves.items() if isinstance(leaf, str)},
         signatures=frozenset((leaf, frozenset(passed[leaf])) for leaf in leaves.values()),
         meets_batch=Role.OWNED in roles,
         last_use=next(filter(_applies_weight, meeting), None),

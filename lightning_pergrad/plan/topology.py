@@ -1,6 +1,7 @@
 """One walk of an autograd graph: the guard that decides whether a plan fits it."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from lightning_pergrad.tracing.owners import Owners
 _ACCUMULATOR = type(torch.autograd.graph.get_gradient_edge(torch.ones((), device="cpu", requires_grad=True)).node)
 #: What is measured at a leaf of the graph: a parameter's name, or the number of an edge that leaves an inner graph.
 Leaf = str | int
+FindLeaves = Callable[[Iterable[Any]], Iterable[Leaf | None]]
+_VARIABLE = operator.attrgetter("variable")
 
 
 class Root(NamedTuple):
@@ -34,33 +37,31 @@ class Graph:
     leaves: dict[int, Leaf | None]
 
 
-def walk(roots: Sequence[Root], known: Mapping[Any, Leaf | None], find: Callable[[Any], Leaf | None]) -> Graph:
+def walk(roots: Sequence[Root], known: Mapping[Any, Leaf | None], find: FindLeaves) -> Graph:
     """The graph under `roots`.
 
     Args:
         known: Nodes that count as leaves though they are none, like FSDP's gathered views.
-        find: Tells what a leaf tensor is, if it is measured.
+        find: Tells what each leaf tensor is, if it is measured.
     """
     nodes = list(dict.fromkeys(root.node for root in roots))
-    places = {node: place for place, node in enumerate(nodes)}
+    places: dict[Any, int] = {None: -1} | {node: place for place, node in enumerate(nodes)}
     starts = tuple((places[root.node], root.output, root.owners) for root in roots)
-    fingerprint: list[Any] = [start[:2] for start in starts]
-    leaves: dict[int, Leaf | None] = {}
-    for place, node in enumerate(nodes):
-        if (kind := type(node)) is _ACCUMULATOR or (known and node in known):
-            leaf = leaves[place] = known[node] if known and node in known else find(node.variable)
-            fingerprint += _ACCUMULATOR, leaf
-            continue
-        fingerprint.append(kind)
-        for source, output in node.next_functions:
-            if source is None:
-                fingerprint.append(None)
-                continue
-            if (found := places.get(source)) is None:
-                found = places[source] = len(nodes)
+    edges: list[int] = []
+    # Every step runs this loop over every edge. All that can be is done in C afterwards.
+    for node in nodes:
+        for source, output in () if known and node in known else node.next_functions:
+            if source not in places:
+                places[source] = len(nodes)
                 nodes.append(source)
-            fingerprint += found, output
-    return Graph(nodes, tuple(fingerprint), starts, leaves)
+            edges += places[source], output
+    kinds = list(map(type, nodes))
+    ends = [place for place, kind in enumerate(kinds) if kind is _ACCUMULATOR]
+    leaves = dict(zip(ends, find(map(_VARIABLE, map(nodes.__getitem__, ends))), strict=True))
+    for node in known.keys() & places.keys():
+        leaves[places[node]], kinds[places[node]] = known[node], _ACCUMULATOR
+    fingerprint = tuple([start[:2] for start in starts]), tuple(kinds), tuple(edges), tuple(leaves.items())
+    return Graph(nodes, fingerprint, starts, leaves)
 
 
 def is_measured_graph(function: type | None) -> bool:

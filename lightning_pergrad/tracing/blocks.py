@@ -172,7 +172,9 @@ class BlockRunner:
             raise self.changed()
         for output, old in zip(outputs, recording.states, strict=True):
             if old is not None:
-                new = state_of(output, old.label_for(output))
+                new = state_of(output, old.label)
+                if new.geometry != old.geometry:
+                    new = state_of(output, old.label_for(output))
                 if new.owners is not old.owners:
                     raise self.changed()
                 self._guard.states.set(output, new)
