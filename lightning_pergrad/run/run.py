@@ -263,7 +263,7 @@ class Run:
             self._introduce(optimizer, entry)
         if not self._compares_batches and (self.ranks.count > 1 or len(entry.batches) > 1):
             # Unequal numbers of targets show only on the host.
-            self._compares_batches = any(b.coupled or ((logs or is_first) and b.imbalance()) for b in entry.batches)
+            self._compares_batches = any(b.coupling() if logs or is_first else b.coupled for b in entry.batches)
 
     def _introduce(self, optimizer: int, entry: StepEntry) -> None:
         watched, self._watched = self._watched, []

@@ -20,6 +20,7 @@ from lightning_pergrad.engine.result import BatchResult, Coupling
 from lightning_pergrad.plan.terms import Remainder
 from lightning_pergrad.statistics.coverage import Coverage, Layers, Names, extent_of
 from lightning_pergrad.statistics.ledger import Ledger, Span
+from lightning_pergrad.tracing.attention import ACROSS
 
 _UNSEEN = Reason(Cause.LOSS_UNREAD, "its backward pass could not be followed")
 #: On the first step, this many small parameters show whether `.grad` is the mean over ranks.
@@ -72,6 +73,7 @@ class BatchEntry(NamedTuple):
             "sq_totals": result.sq_totals,
             "loss_scale": result.loss_scale,
             "features": result.features,
+            "crossing": result.coupling.crossing,
             "total": losses.total,
             "terms": losses.terms,
             "target_weights": losses.weights,
@@ -111,6 +113,12 @@ class BatchEntry(NamedTuple):
         counts = [span for name, span in self.spans.items() if name.startswith("count ") and not span.page.is_meta]
         unequal = tuple(span.on_host() for span in counts if len(set(span.array().tolist())) > 1)
         return Coupling(counts=unequal).imbalance() if unequal else 0.0
+
+    def coupling(self) -> frozenset[Reason]:
+        """Every reason why its examples depend on one another. This waits for the device."""
+        flag = self.spans.get("crossing")
+        crosses = flag is not None and not flag.page.is_meta and flag.array().item()
+        return self.coupled.union([ACROSS] if crosses else [], [Reason(Cause.TOKEN_MEAN)] if self.imbalance() else [])
 
     @property
     def is_named(self) -> bool:
@@ -171,9 +179,7 @@ class StepEntry(NamedTuple):
     def coverage(self) -> Coverage:
         """This rank's alone, which needs no value from the device but those of its checks and its counts."""
         uncovered = self.uncovered(on_host=False)
-        coupled = frozenset().union(*(batch.coupled for batch in self.batches))
-        if any(batch.imbalance() for batch in self.batches):
-            coupled |= {Reason(Cause.TOKEN_MEAN)}
+        coupled = frozenset().union(*(batch.coupling() for batch in self.batches))
         return self.layers.coverage(self.extent(tuple(uncovered))[0], uncovered, self.slow(), coupled)
 
     def extent(self, uncovered: Names) -> tuple[int, Array]:

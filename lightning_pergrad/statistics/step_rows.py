@@ -10,11 +10,9 @@ import numpy as np
 import torch
 
 from lightning_pergrad.base.aliases import Array
-from lightning_pergrad.base.reasons import Cause, Reason
+from lightning_pergrad.base.reasons import Reason
 from lightning_pergrad.statistics.coverage import Layers, Names
 from lightning_pergrad.statistics.entries import BatchEntry, StepEntry
-
-_TOKEN_MEAN = frozenset([Reason(Cause.TOKEN_MEAN)])
 
 
 class RawColumns(NamedTuple):
@@ -130,20 +128,18 @@ def read_row(entry: StepEntry, uncovered: Mapping[str, Reason]) -> StepRow:
         sums.stray[:] += layers.add_up(stray.names, stray.span.array(), left_out)
     elements, sums.trained[:] = entry.extent(left_out)
 
-    imbalances = [batch.imbalance() for batch in counted]
-    coupled = frozenset().union(*(batch.coupled for batch in entry.batches))
     return StepRow(
         size=start,
         ids=_ids(entry),
         examples=np.concatenate(matrices, 1),
         layers=by_layer,
         sizes=[batch.size for batch in counted],
-        imbalances=imbalances,
+        imbalances=[batch.imbalance() for batch in counted],
         sketches=[(_optional(batch, "input_sketch"), _optional(batch, "features")) for batch in counted],
         elements=elements,
         uncovered=uncovered,
         slow=entry.slow(),
-        coupled=coupled | _TOKEN_MEAN if any(imbalances) else coupled,
+        coupled=frozenset().union(*(batch.coupling() for batch in counted)),
         dtype=coarsest({batch.dtype for batch in entry.batches}),
         reductions=frozenset([batch.notes.reduction for batch in entry.batches]),
         no_variance=entry.no_variance,

@@ -15,6 +15,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from lightning_pergrad import Monitor, PerGradCallback
 from lightning_pergrad.base import library_internals, torch_internals
 from lightning_pergrad.base.reasons import Cause
+from lightning_pergrad.engine.trial_step import torch_fault
 from tests import oracle
 from tests.training import Task, assert_steps_match, dataset, fit, loader, losses, network, scalars
 
@@ -240,7 +241,9 @@ def test_a_private_name_that_is_gone_costs_one_warning(library, monkeypatch):
     assert (task.trainer.global_step, callback.last) == (3, None)
 
 
-def test_a_plain_loop_goes_on_when_torch_has_dropped_a_private_name(monkeypatch):
+def test_a_plain_loop_goes_on_when_torch_has_dropped_a_private_name(monkeypatch, request):
+    torch_fault.cache_clear()
+    request.addfinalizer(torch_fault.cache_clear)
     monkeypatch.delattr(torch._C, "_current_graph_task_id")
 
     def run():
