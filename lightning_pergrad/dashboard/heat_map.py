@@ -10,6 +10,7 @@ import numpy as np
 
 from lightning_pergrad.base.aliases import Array, Json
 from lightning_pergrad.dashboard import responses
+from lightning_pergrad.dashboard.question import ALL_STEPS
 from lightning_pergrad.output import formats, layer_groups
 from lightning_pergrad.output.stored import History, status_of
 
@@ -30,7 +31,7 @@ class CellKind(enum.IntEnum):
     NOT_FINITE = 6
 
 
-def heat_map(history: History, details: Json, optimizer: int, metric: str, zoom: range = responses.ALL_STEPS) -> Json:
+def heat_map(history: History, details: Json, optimizer: int, metric: str, zoom: range = ALL_STEPS) -> Json:
     """Among the `values`, a noise scale's lower bound goes as its negative."""
     lines = responses.within(
         [line for line in history.lines[optimizer] if "layers" in line and line["layer_names"]], zoom

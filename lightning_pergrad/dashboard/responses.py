@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from lightning_pergrad.base.aliases import Array, Json
+from lightning_pergrad.dashboard.question import ALL_STEPS
 from lightning_pergrad.output import formats, layer_groups
 from lightning_pergrad.output.stored import History, status_of
 from lightning_pergrad.output.verdict import verdict
 
-ALL_STEPS = range(10**18)
 #: No chart is wider than about this many points.
 _POINTS = 1500
 _SUSPECTS, _KEPT_OUTLIERS = 6, 100
@@ -63,6 +63,8 @@ def overview(history: History, details: Json, optimizer: int, zoom: range = ALL_
         shown_as = label(first_layer)
         said |= {"layer": shown_as, "detail": said["detail"].replace(f" {first_layer}.", f" {shown_as}.")}
     return {
+        "optimizer": optimizer,
+        "optimizers": sorted(history.lines),
         "verdict": said,
         "steps": [line["step"] for line in shown],
         "quantiles": quantiles.tolist(),

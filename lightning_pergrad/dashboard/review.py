@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from lightning_pergrad.base.aliases import Json
+from lightning_pergrad.dashboard import responses
+from lightning_pergrad.dashboard.question import Question, Refusal
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.formats import Location
 from lightning_pergrad.output.sample_frames import IDS, INTEGER, read_table
@@ -17,6 +19,27 @@ from lightning_pergrad.samples.causes import BASES, MEANINGS
 #: Those by which the table can be sorted.
 COLUMNS = "sample base_index score cause label relative_loss input_oddness rarity mean_norm flags".split()
 TOP, _GALLERY = 1000, 24
+
+
+def causes(question: Question) -> Json:
+    return Review(question.folder).causes()
+
+
+def listing(question: Question) -> Json:
+    sort = question.choice("sort", [sign + name for name in COLUMNS for sign in ("", "-")], "")
+    count, search, cause = question.integer("rows", TOP), question.text("search", ""), question.text("cause", "")
+    return Review(question.folder).listing(count, search, cause, sort)
+
+
+def sample(question: Question) -> Json:
+    key = question.text("id")
+    return responses.sample(question.history, question.details, key) | Review(question.folder).about(key)
+
+
+def download(question: Question) -> tuple[bytes, str]:
+    if not stamp(question.folder, formats.SAMPLES):
+        raise Refusal("This run has no sample table.")
+    return formats.read(formats.locate(question.folder, formats.SAMPLES)), "text/csv"
 
 
 class Review:

@@ -1,17 +1,12 @@
 // The frame around the views: choosing runs, following TensorBoard's theme, and saying when the data is stale.
 
-import { Layers } from "./layers.js";
 import { followMarks } from "./marks.js";
-import { Overview } from "./overview.js";
-import { Samples } from "./samples.js";
 import { ask, followServer, server } from "./server.js";
 import { OF_OPTIMIZER, OF_RUN, followState, go, state } from "./state.js";
-import { Step } from "./step.js";
 import { Card, Choices, Note, colour, html, usePinned } from "./ui.js";
 import { render as update } from "./vendor/preact.js";
+import { VIEWS } from "./views.js";
 
-const VIEWS = { overview: Overview, layers: Layers, samples: Samples, step: Step };
-const TITLES = { overview: "Overview", layers: "Layers", samples: "Samples", step: "Step" };
 const SHADES = 6;
 
 function App() {
@@ -25,13 +20,15 @@ function App() {
   const shown = places.map((name, at) => ({ name, shade: colour(`run${at % SHADES}`) })).filter(({ name }) => runs.some(({ run }) => run === name));
   const subject = run && { run: run.run, optimizer: state.optimizer };
   const own = shown.find(({ name }) => name === run?.run);
-  const view = run && html`<${VIEWS[state.view]} key=${run.run} subject=${subject} run=${{ ...run, ...own }} others=${shown.filter((each) => each !== own)} />`;
+  const offered = Object.entries(VIEWS).filter(([, { file }]) => !file || run?.files.includes(file));
+  const [current, { draw }] = offered.find(([name]) => name === state.view) ?? offered[0];
+  const view = run && html`<${draw} key=${run.run} subject=${subject} run=${{ ...run, ...own }} others=${shown.filter((each) => each !== own)} />`;
   return html`
     <header>
-      <nav><${Choices} options=${TITLES} chosen=${state.view} choose=${(view) => go({ view })} /></nav>
+      <nav><${Choices} options=${Object.fromEntries(offered.map(([name, { title }]) => [name, title]))} chosen=${current} choose=${(view) => go({ view })} /></nav>
       <${RunMenu} run=${run} places=${places} />
       ${run && html`<${OptimizerMenu} run=${run.run} />`}
-      ${run && state.view === "overview" && html`<${Comparison} run=${run.run} places=${places} shown=${shown} />`}
+      ${run && current === "overview" && html`<${Comparison} run=${run.run} places=${places} shown=${shown} />`}
     </header>
     <${Trouble} />
     <main tabindex="-1">${view ?? html`<${Missing} />`}</main>`;
@@ -89,7 +86,7 @@ const Empty = () => html`
   <//>`;
 
 /** Bring the page up to date. An element that moves or goes would take the keyboard's focus with it. */
-function draw(root) {
+function refresh(root) {
   const focused = document.activeElement;
   update(html`<${App} />`, root);
   if (focused === document.body || document.activeElement !== document.body) return;
@@ -106,7 +103,7 @@ export async function render() {
 
   // A view may change the state while it is being drawn.
   let due = false;
-  const redraw = () => due || ((due = true), queueMicrotask(() => ((due = false), draw(root))));
+  const redraw = () => due || ((due = true), queueMicrotask(() => ((due = false), refresh(root))));
   const host = parent.document.body;
   const followTheme = () => (document.documentElement.classList.toggle("dark", host.classList.contains("dark-mode")), redraw());
   new MutationObserver(followTheme).observe(host, { attributeFilter: ["class"] });

@@ -16,7 +16,7 @@ function strings(said) {
 /** How each field is read, and its value where the URL lacks it or has nonsense. */
 const FIELDS = {
   run: [text, null],
-  view: [oneOf("overview", "layers", "samples", "step"), "overview"],
+  view: [text, "overview"],
   // The runs on the charts. Each has the colour of its place, and one that is removed leaves "" behind.
   compare: [strings, null],
   optimizer: [count, null],
