@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 # Tests run side by side, and so do the processes that they start. Waiting threads would spin against each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Each of TRL's trainers would report that it was made.
 
 
 def pytest_addoption(parser):

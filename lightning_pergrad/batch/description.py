@@ -29,6 +29,8 @@ class BatchFormat:
     examples: Examples = None
     #: Whether ids are to come from the loader.
     identifies: bool = True
+    #: Whether the `collate_fn` is a library's that is known to keep the order of its items.
+    in_order: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.packed, bool):

@@ -1,8 +1,8 @@
 """What is known of a batch from the way it came: its samples, its form, and its values on the host."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,10 @@ class Origin:
     named: bool = True
     #: Where the order of the `ids` rests on evidence that is still coming in, tells whether there is enough by now.
     is_confirmed: Callable[[], bool] | None = None
+    #: Columns of the dataset that the batch lacks, with their values in the order of the `ids`, if those are known.
+    columns: Mapping[str, Sequence[Any] | None] = field(default_factory=dict)
+    #: How many documents the items hold, if they are known to be packed into one row.
+    documents: int | None = None
 
     @property
     def is_plain(self) -> bool:

@@ -36,7 +36,7 @@ def _read(data: Any, format: BatchFormat, size: int | None, origin: Origin) -> B
         return found
     dim = format.dim
     if format.packed:
-        return sequences.read_documents(data, dim, HostValues(data, origin.host))
+        return sequences.read_documents(data, dim, HostValues(data, origin.host), origin.documents)
     if origin.form in LISTED and (found := lists.read_lists(data, dim, size or origin.count, origin.form)):
         return found
     tensors, whole = _contents(data)

@@ -91,6 +91,8 @@ class _LabellingCollate:
             ids = None
             if format.identifies:
                 ids = list(map(content_id, items)) if self._is_stream else _ids(indices)
+            if format.in_order:
+                return _Checked(Origin(ids, form=Form.RAGGED if format.packed or format.examples else Form.STACKED))
             if self._collate is not default_collate:
                 origin, clues = check_order(items, batch, format)
                 return _Checked(dataclasses.replace(origin, ids=ids), clues)

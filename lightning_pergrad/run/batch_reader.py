@@ -99,7 +99,10 @@ class BatchReader:
         """The ids that `sample_id` names, or without that setting those of the `origin`. See `Origin.is_confirmed`."""
         if batch.data is None:
             return None, None
-        if (source := self._settings.sample_id) is None:
+        source = self._settings.sample_id
+        if origin is not None and isinstance(source, str) and source in origin.columns:
+            origin, source = dataclasses.replace(origin, ids=origin.columns[source]), None
+        if source is None:
             self._is_confirmed = (origin or _NO_LOADER).confirmation()
             self._doubted += self._is_confirmed is not None
             return self._loaders_ids(batch, origin), self._is_confirmed
