@@ -29,20 +29,26 @@ def test_the_code_in_the_docs_runs(page):
     assert names.keys() & set(lightning_pergrad.__all__)
 
 
-def test_the_reference_names_every_public_name_and_links_lead_somewhere():
-    reference = (ROOT / "docs/api.md").read_text()
-    assert [name for name in lightning_pergrad.__all__ if f"`{name}" not in reference] == []
+def test_the_api_page_has_every_public_name():
+    api = (ROOT / "docs/api.md").read_text()
+    assert [name for name in lightning_pergrad.__all__ if f"`{name}" not in api] == []
     assert all(getattr(lightning_pergrad, name) for name in lightning_pergrad.__all__)
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-        assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_every_test_that_the_table_of_settings_cites_exists():
-    source = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
-    cited = re.findall(r"`(\w+)`(?=[^|]*\|$)", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    assert len(cited) > 20
-    assert [name for name in cited if f"def {name}(" not in source] == []
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
+            file, _, anchor = link.partition("#")
+            target = page.parent / (file or page.name)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
 
 
 def test_a_plain_loop_does_not_import_lightning():

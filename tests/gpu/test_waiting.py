@@ -1,4 +1,4 @@
-"""After the first measured step, one that does not log does not wait for the device, but as docs/speed.md says."""
+"""After the first measured step, one that does not log does not wait for the device, but as the reference says."""
 
 import contextlib
 
