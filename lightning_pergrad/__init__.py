@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from lightning_pergrad.api.verify import Verification, VerifiedParameter, verify
     from lightning_pergrad.factors import Factor, Outer, Scattered
     from lightning_pergrad.integration.callback import PerGradCallback
-    from lightning_pergrad.results import read_history, read_marks, read_samples
+    from lightning_pergrad.results import read_history, read_marks, read_samples, write_marks
     from lightning_pergrad.rules import Decline, Use, register_rule
     from lightning_pergrad.run.micro_batch import record_losses
     from lightning_pergrad.statistics.measurement import Measurement
@@ -43,6 +43,7 @@ __all__ = [
     "record_losses",
     "register_rule",
     "verify",
+    "write_marks",
 ]
 
 # Names load on first use, so that a plain loop never imports Lightning, and TensorBoard never imports torch.
@@ -70,6 +71,7 @@ _HOMES = {
     "record_losses": "run.micro_batch",
     "register_rule": "rules",
     "verify": "api.verify",
+    "write_marks": "results",
 }
 
 

@@ -1,18 +1,16 @@
 """Reading what a run has left in its folder, as DataFrames. Nothing here imports torch."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from lightning_pergrad.base.aliases import SampleId
 from lightning_pergrad.output import formats, layer_groups, sample_frames, stored
+from lightning_pergrad.output.marks import marks_csv, parse_marks
 
 Where = str | os.PathLike[str]
-_ACTIONS = ("keep", "drop", "relabel")
 _NORMS = (*(f"norm_p{round(100 * share):02}".replace("p50", "median") for share in formats.QUANTILES), "norm_max")
 _NOISE = ("noise_scale", "noise_scale_low", "noise_scale_high")
 
@@ -82,35 +80,17 @@ def read_marks(path: Where) -> pd.DataFrame:
     dropped = set(marks[marks.action == "drop"]["sample"])
     ```
     """
-    cells = sample_frames.read_cells(formats.locate(path), ",;\t", lambda _: True)
-    cells = cells.rename(columns=lambda name: name.strip().lower())
-    if not {"sample", "action"} <= set(cells):
-        raise ValueError(f"{path} has no marks: its first line must name the columns sample, action and label.")
-    marks: dict[SampleId, tuple[str, int | None]] = {}
-    for line, *row in cells.reindex(columns=["sample", "action", "label"], fill_value="").itertuples():
-        try:
-            sample, mark = _mark(*row)
-            if marks.setdefault(sample, mark) != mark:
-                raise ValueError(f"sample {sample} has another mark further up")
-            if type(first := next(iter(marks))) is not type(sample):
-                raise ValueError(f"the samples {first!r} and {sample!r} are not both numbers or both text")
-        except ValueError as problem:
-            raise ValueError(f"{path}, line {line}: {problem}.") from None
-    actions, labels = ([mark[index] for mark in marks.values()] for index in (0, 1))
-    ids = pd.Series(list(marks), dtype="int64" if all(isinstance(key, int) for key in marks) else object)
-    return pd.DataFrame({"sample": ids, "action": pd.Series(actions, dtype=object), "label": pd.array(labels, "Int64")})
+    return parse_marks(formats.read(formats.locate(path)), str(path))
 
 
-def _mark(sample: str, action: str, label: str) -> tuple[SampleId, tuple[str, int | None]]:
-    key, action, label = sample.strip(), action.strip().lower(), label.strip().removesuffix(".0")
-    is_number = re.fullmatch(sample_frames.INTEGER, key)
-    if action not in _ACTIONS:
-        raise ValueError(f"the action is {action!r}, and not one of {', '.join(_ACTIONS)}")
-    if action == "relabel" and not label.isdecimal():
-        raise ValueError(f"the new label is {label!r}, and not the number of a class")
-    if not key or (key[0].isdecimal() and not is_number):
-        raise ValueError(f"the sample is {key!r}. Write a number in full and in digits alone, and other ids after a '")
-    return int(key) if is_number else sample.removeprefix("'"), (action, int(label) if action == "relabel" else None)
+def write_marks(marks: pd.DataFrame, path: Where) -> None:
+    """Save marks so that their ids come back as they are, also from a spreadsheet, which `to_csv` does not ensure.
+
+    ```python
+    write_marks(samples[samples.cause == "input"].assign(action="drop"), "marks.csv")
+    ```
+    """
+    formats.write(formats.locate(path), marks_csv(marks))
 
 
 def read_history(log_dir: Where, name: str | None = None) -> HistoryTables:

@@ -180,8 +180,8 @@ def test_the_export_keeps_accents_and_long_ids_and_makes_no_formula(ids):
     assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbfsample,")
     with open("out.csv", encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
-    assert (rows[0]["sample"], rows[0]["preview"]) == (f"'{ids[0]}", "'=é")
-    assert sorted(row["sample"].removeprefix("'") for row in rows) == sorted(map(str, ids))
+    assert (rows[0]["sample"], rows[0]["preview"]) == ("'007" if ids is TEXTS else f"int:{ids[0]}", "'=é")
+    assert sorted(row["sample"].removeprefix("'").removeprefix("int:") for row in rows) == sorted(map(str, ids))
     assert Path("logs/pergrad/samples.csv").read_text().splitlines()[1].startswith(("4611686018427387905,", "'007,"))
 
 

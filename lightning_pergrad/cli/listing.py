@@ -8,13 +8,11 @@ from typing import Any
 import pandas as pd
 
 from lightning_pergrad.output import formats
-from lightning_pergrad.output.sample_frames import IDS, as_csv
+from lightning_pergrad.output.sample_frames import for_spreadsheet
 from lightning_pergrad.results import read_samples
 from lightning_pergrad.samples.causes import BASES, MEANINGS
 
 _CHARACTERS = 60
-#: A spreadsheet shows longer integers with an exponent, and saves them so.
-_DIGITS = 11
 
 
 def print_samples(arguments: Sequence[str]) -> None:
@@ -68,13 +66,10 @@ def _rows(samples: pd.DataFrame) -> Iterator[dict[str, Any]]:
 
 
 def export(samples: pd.DataFrame, path: Path) -> None:
-    """A byte order mark keeps accents. An apostrophe keeps text from being a formula, and a long id from rounding."""
     if path.resolve() == Path(samples.attrs["path"]).resolve():
         raise ValueError(f"{path} is the run's own table. Export to another file.")
     cells = pd.DataFrame(_rows(samples), columns=samples.columns, dtype=object)
-    for name in IDS:
-        cells[name] = [str(x) if isinstance(x, int) and len(str(abs(x))) > _DIGITS else x for x in cells[name]]
-    formats.write(path, as_csv(cells).encode("utf-8-sig"))
+    formats.write(path, for_spreadsheet(cells))
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:

@@ -11,8 +11,9 @@ from lightning_pergrad.base.aliases import Json
 from lightning_pergrad.dashboard import responses
 from lightning_pergrad.dashboard.question import Question, Refusal
 from lightning_pergrad.output import formats
+from lightning_pergrad.output.cells import INTEGER, id_cell
 from lightning_pergrad.output.formats import Location
-from lightning_pergrad.output.sample_frames import IDS, INTEGER, read_table
+from lightning_pergrad.output.sample_frames import IDS, read_table
 from lightning_pergrad.output.stored import Stamp, read_details, stamp
 from lightning_pergrad.samples.causes import BASES, MEANINGS
 
@@ -142,7 +143,7 @@ def _read_table(path: Location, _: Stamp) -> pd.DataFrame:
 def _indexed(table: pd.DataFrame) -> pd.DataFrame:
     """By id, with ids as text. `cell` keeps each as a CSV file must have it."""
     ids = {name: table[name].astype(object).fillna("").map(str).astype(object) for name in IDS if name in table}
-    cells = table["sample"].map(lambda key: str(formats.to_cell(key)))
+    cells = table["sample"].map(id_cell)
     return table.assign(cell=cells, **ids).set_axis(pd.Index(ids["sample"].to_numpy(), dtype=object))
 
 

@@ -27,7 +27,7 @@ LAYER_ROWS = ("sq_norm", "variance", "mean_variance", "variance_margin", "mean_s
 
 # What a spreadsheet would read as a formula, a number, a date or a truth value.
 _NOT_PLAIN = re.compile(
-    r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d", re.IGNORECASE
+    r"[\W\d]|int:|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d", re.IGNORECASE
 )
 
 

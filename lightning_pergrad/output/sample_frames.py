@@ -1,7 +1,7 @@
 """The sample table as a DataFrame, and as samples.csv. This module does not import torch."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import pandas as pd
 
 from lightning_pergrad.base.aliases import Json, SampleId
 from lightning_pergrad.output import formats
+from lightning_pergrad.output.cells import id_cell, read_id, text_cell
 
 #: The type of each column, in order. `base_index` is there only under a `Subset`.
 COLUMNS: dict[str, Any] = {
@@ -29,7 +30,6 @@ COLUMNS: dict[str, Any] = {
     "basis": str,
 }
 IDS = ("sample", "duplicate_of")
-INTEGER = r"-?[0-9]+"
 
 
 def frame(columns: Mapping[str, Any]) -> pd.DataFrame:
@@ -65,24 +65,29 @@ def as_rows(table: pd.DataFrame) -> list[list[Any]]:
     return [[None if cell == "" else cell for cell in row] for row in cells]
 
 
-def as_csv(table: pd.DataFrame) -> str:
-    """Text stays text in a spreadsheet."""
-    names = (name for name in table if not pd.api.types.is_numeric_dtype(table[name]))
-    texts = {name: pd.Series(map(formats.to_cell, table[name].tolist()), table.index, object) for name in names}
-    return str(table.assign(**texts).to_csv(index=False, float_format="%.6g", lineterminator="\r\n"))
+def as_csv(table: pd.DataFrame, keeps_digits: bool = True) -> str:
+    """Text stays text in a spreadsheet. With `keeps_digits`, long integer ids stay whole too."""
+    cells = {}
+    for name in table:
+        if name in IDS and keeps_digits:
+            cells[name] = [None if pd.isna(key) or key == "" else id_cell(key) for key in table[name].tolist()]
+        elif not pd.api.types.is_numeric_dtype(table[name]):
+            cells[name] = list(map(text_cell, table[name].tolist()))
+    columns = {name: pd.Series(values, table.index, object) for name, values in cells.items()}
+    return str(table.assign(**columns).to_csv(index=False, float_format="%.6g", lineterminator="\r\n"))
+
+
+def for_spreadsheet(table: pd.DataFrame) -> bytes:
+    """A byte order mark keeps accents."""
+    return as_csv(table).encode("utf-8-sig")
 
 
 def write_table(path: formats.Location, table: pd.DataFrame) -> None:
-    formats.write(path, as_csv(table.assign(format=formats.VERSION)).encode())
+    formats.write(path, as_csv(table.assign(format=formats.VERSION), keeps_digits=False).encode())
 
 
-def read_cells(
-    path: formats.Location, delimiters: str = ",", columns: Callable[[str], bool] | None = None
-) -> pd.DataFrame:
-    """A CSV file's cells as text, by the numbers of their lines. Blank lines are left out.
-
-    If only some `columns` are wanted, a row may have more cells than the first line.
-    """
+def _read_cells(path: formats.Location) -> pd.DataFrame:
+    """A CSV file's cells as text, by the numbers of their lines. Blank lines are left out."""
     try:
         text = formats.read(path).decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -90,17 +95,8 @@ def read_cells(
     body = text.lstrip()
     if "\0" in body:
         raise ValueError(f"{path} is damaged: it has zero bytes.")
-    delimiter = max(delimiters, key=body.partition("\n")[0].count)
     try:
-        cells = pd.read_csv(
-            io.StringIO(body),
-            sep=delimiter,
-            dtype=object,
-            usecols=columns,
-            index_col=False,
-            na_filter=False,
-            skip_blank_lines=False,
-        )
+        cells = pd.read_csv(io.StringIO(body), dtype=object, index_col=False, na_filter=False, skip_blank_lines=False)
     except pd.errors.EmptyDataError:
         return pd.DataFrame()
     except pd.errors.ParserError as error:
@@ -110,21 +106,14 @@ def read_cells(
     return cells.drop([line for line, row in maybe_blank.iterrows() if not "".join(row).strip()])
 
 
-def read_ids(cells: "pd.Series[Any]") -> "pd.Series[Any]":
-    """Text that looks like a number was written with an apostrophe."""
-    is_number = cells.str.fullmatch(INTEGER).tolist()
-    ids = [
-        int(cell) if x else cell.removeprefix("'") or None for cell, x in zip(cells.tolist(), is_number, strict=True)
-    ]
-    return pd.Series(ids, cells.index, object)
-
-
 def read_table(path: formats.Location, whole: bool = True) -> pd.DataFrame:
     """A sample table of any format. Unless it has to be `whole`, its damaged rows are left out."""
-    cells = read_cells(path)
+    cells = _read_cells(path)
     if list(cells.columns[:2]) != ["sample", "score"]:
         raise ValueError(f"{path} is not a sample table: its first line does not begin with sample,score.")
-    columns = {name: read_ids(cells[name]) if name in IDS else cells[name] for name in cells}
+    columns = {name: cells[name] for name in cells}
+    for name in columns.keys() & IDS:
+        columns[name] = pd.Series(map(read_id, cells[name].tolist()), cells.index, object)
     is_damaged = cells.iloc[:, -1] == ""  # Every format ends its rows with a number.
     for name in (name for name in cells if COLUMNS.get(name) in (int, float) or name == "format"):
         columns[name] = pd.to_numeric(cells[name], errors="coerce")

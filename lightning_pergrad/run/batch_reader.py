@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import operator
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +23,10 @@ from lightning_pergrad.run.settings import Settings
 
 GivenIds = Tensor | list[str] | None
 _NO_LOADER = Origin()
+#: The types whose every value is a valid id.
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint32, torch.uint16, torch.uint8)
+#: The characters in an id of text. A spreadsheet's cell holds little more.
+_LONGEST = 32_000
 _TEXT_ALONE = (
     "pergrad: the step reads text alone, so the rows that enter the model are taken to be in the order of the texts. "
     "If it sorts them, the ids are wrong: sort in the collate_fn, and name them with sample_id=."
@@ -144,13 +150,35 @@ def _field(batch: Any, key: str | int) -> Any:
 
 
 def _as_ids(values: Any, size: int) -> GivenIds:
+    """Ids that could not come back as they were given are refused."""
     if values is None:
         return None
-    if not isinstance(values, Tensor | np.ndarray | Sequence) or isinstance(values, str) or np.shape(values) != (size,):
+    is_array = isinstance(values, Tensor | np.ndarray)
+    is_list = isinstance(values, Sequence) and not isinstance(values, str)
+    if not (is_array and values.shape == (size,)) and not (is_list and len(values) == size):
         raise ValueError(f"sample_id must give one id for each of the {size} examples, not {values!r:.80}")
-    if not isinstance(values, Tensor) and all(isinstance(value, str) for value in values):
-        return [str(value) for value in values]
-    ids = torch.as_tensor(values)
-    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
-        raise ValueError(f"sample_id must give integers or strings, not {ids.dtype}")
-    return ids.to(torch.int64, copy=True)
+    if isinstance(values, Tensor) and values.dtype in _INTEGERS:
+        return values.to(torch.int64, copy=True)
+    if isinstance(values, Tensor) and not values.is_cpu:
+        raise ValueError(f"sample_id must give integers or strings, not {values.dtype}. Give a hash as text")
+    values = values.tolist() if is_array else values
+    if all(isinstance(value, str | os.PathLike) for value in values):
+        return [_checked_text(str(os.fspath(value))) for value in values]
+    return torch.tensor(list(map(_checked_integer, values)), dtype=torch.int64)
+
+
+def _checked_text(text: str) -> str:
+    if not 0 < len(text) <= _LONGEST:
+        raise ValueError(
+            f"sample_id gave a text of {len(text):,} characters, and an id must have 1 to {_LONGEST:,}. "
+            "Give a name, a number or a hash"
+        )
+    return text
+
+
+def _checked_integer(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ValueError(f"sample_id must give integers or strings, all of one kind, not {value!r:.80}")
+    if not -(2**63) <= (number := operator.index(value)) < 2**63:
+        raise ValueError(f"sample_id gave {number}, which does not fit a signed 64-bit integer. Give such ids as text")
+    return number
