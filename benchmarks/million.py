@@ -30,7 +30,7 @@ def main():
         elif ids[-1] == COUNT - 1:
             inputs[-PAIRS:] = originals + project(0.01 * torch.randn(PAIRS, 28, 28), INPUTS).numpy()
         columns = {"input_sketches": inputs, "features": random.standard_normal((STEP, FEATURES), np.float32)}
-        table.add(step_table(np.ones(STEP), ids=ids, losses=random.exponential(1, STEP), **columns), [])
+        table.add(step_table(np.ones(STEP), ids=ids, losses=random.exponential(1, STEP), **columns), [], [False])
     times = [time.process_time()]
     ranking = table.rank(COUNT, compare=True)
     table.similar(ranking.watched(), 6)

@@ -97,7 +97,8 @@ class Console:
             rows.append(f"{formats.label(self._to.name)}{whose}: {found.headline}.{detail}")
             rows += [f"  {sentence}" for sentence in (found.advice, *found.notes) if sentence]
         flagged = sum(tracker.incidents.flagged for tracker in trackers.values())
-        rows += [f"  {row}" for row in (_outliers(max(flagged, len(outliers)), outliers), *_suspects(ranking))]
+        spikes = sum(line.get("spikes", 0) for line in self._lines.values())
+        rows += [f"  {row}" for row in (_outliers(max(flagged, len(outliers)), outliers, spikes), *_suspects(ranking))]
         if folder is not None and self._to.has_events:
             rows.append(f"  To see more, run: tensorboard --logdir {shlex.quote(str(folder.log_dir))}")
             rows.append(f"  and open {link(folder.path)}")
@@ -105,7 +106,9 @@ class Console:
             self.say("\n".join(rows))
 
 
-def _outliers(count: int, kept: Sequence[Json]) -> str:
+def _outliers(count: int, kept: Sequence[Json], spikes: int) -> str:
+    if spikes and not count:
+        return f"Outliers: {counted(spikes, 'step')} as a whole, and no single example."
     if not kept:
         return f"Outliers: {counted(count, 'example') if count else 'none'}."
     worst = kept[0]

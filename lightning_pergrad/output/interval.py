@@ -121,6 +121,7 @@ def _circumstances(tracker: Tracker, size: int) -> Json:
         "withheld": (why := noise.withheld) and verdict.withheld(why),
         "coupled": noise.coupled,
         "not_finite": incidents.is_broken and {"step": incidents.since, "layer": incidents.layer},
+        "blow_up": tracker.detector.watch.latest,
         "outlier_share": noise.spikes.share,
         "spikes": noise.spikes.count,
         "skipped_total": incidents.skipped,

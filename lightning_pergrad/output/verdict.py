@@ -60,6 +60,21 @@ def verdict(lines: Sequence[Json], flags: Iterable[tuple[int, float]] = (), stat
     return dataclasses.replace(_judge(line), notes=tuple(_notes(line)))
 
 
+def onset(blow_up: Json) -> str:
+    """How a history line's `blow_up` began."""
+    step, sample, position, gap = (blow_up[name] for name in ("step", "sample", "position", "unmeasured"))
+    unmeasured = ""
+    if gap is not None:
+        steps = f"steps {gap[0]:,} to {gap[1]:,}, which were" if gap[0] < gap[1] else f"step {gap[0]:,}, which was"
+        unmeasured = f" The cause may lie in {steps} not measured."
+    if position is not None:
+        who = f"the example at position {position}" if sample is None else f"sample {sample!r}"
+        return f"The gradients blew up after {who} stood out at step {step:,}.{unmeasured}"
+    if gap is not None:
+        return f"The gradients had blown up by step {gap[1] + 1:,}.{unmeasured}"
+    return f"The gradients blew up from step {step:,} on, and no one example stood out. Look at the learning rate."
+
+
 def withheld(why: Reason) -> dict[str, str]:
     """A history line's entry for why it has no noise scale."""
     return {"cause": why.cause.name.lower(), "reason": str(why)}
@@ -82,6 +97,7 @@ def _judge(line: Json) -> Verdict:
         step, layer = broken["step"], broken["layer"]
         where = f" The backward pass first met it in {layer}." if layer else ""
         detail = f"The gradient has been NaN or infinite since then, so there is no noise scale.{where}"
+        detail += f" {onset(line['blow_up'])}" if "blow_up" in line else ""
         advice = 'Look at that step\'s examples and at the steps before it. skip="nonfinite" leaves such a step out.'
         advice = advice.partition(" skip")[0] if "skipped" in line else advice
         return Verdict(
@@ -144,6 +160,8 @@ def _notes(line: Json) -> Iterable[str]:
         left = f" The noise scale leaves out {counted(spikes, 'step')} with a spike." if spikes else ""
         left = "" if line.get("withheld") else left
         yield f"{lead} hold {math.floor(100 * share)}% of the recent squared gradient norms.{left}"
+    if "blow_up" in line and not line.get("not_finite"):
+        yield onset(line["blow_up"])
     if skipped:
         yield f"{counted(skipped, 'step')} {'was' if skipped == 1 else 'were'} skipped."
 

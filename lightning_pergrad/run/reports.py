@@ -128,9 +128,9 @@ class Reports:
         state, details, names = self.state, self.state.details, self.examiner.context.class_names
         outliers: tuple[list[Outlier], list[Outlier]] = [], []
         with self._safeguard(TRACK):
-            outliers = details.file_outliers(
-                state.backlog, {k: v for each in evidence for k, v in each.outliers.items()}
-            )
+            known = {key: found for each in evidence for key, found in each.outliers.items()}
+            culprits = {each for tracker in state.trackers.values() for each in tracker.detector.watch.culprits()}
+            outliers = details.file_outliers(state.backlog, known, culprits)
             for sample, found in (item for each in evidence for item in each.suspects.items()):
                 details.show(sample, found)
             for table, _ in state.backlog:

@@ -90,6 +90,8 @@ class Skipper:
         if index not in state.trackers:
             state.trackers[index] = Tracker()
         state.trackers[index].incidents.decide(step, skips)
+        if skips:
+            state.trackers[index].detector.watch.skipped(step)
         if not overflow:
             self._comment(messages.skipped(step, spoiled, outliers) if skips else None)
 

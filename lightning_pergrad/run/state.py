@@ -55,7 +55,7 @@ class RunState:
         self.backlog.append((table, flagged))
         self.revision = _unique_name()
         if keeps_samples:
-            self.samples.add(table, flagged)
+            self.samples.add(table, flagged, self.trackers[table.optimizer].detector.is_ruined)
 
     def clear_backlog(self) -> None:
         """Its steps have been reported."""

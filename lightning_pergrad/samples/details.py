@@ -56,8 +56,13 @@ class SampleDetails:
     def stored(self) -> Json:
         return {"outliers": self.outliers, "samples": list(self.samples.items()), "class_names": self.class_names}
 
-    def file_outliers(self, backlog: Backlog, evidence: Mapping[str, Evidence]) -> tuple[list[Outlier], list[Outlier]]:
-        """The steps' outliers with their evidence, and those among them that are kept, most extreme first."""
+    def file_outliers(
+        self, backlog: Backlog, evidence: Mapping[str, Evidence], culprits: Collection[tuple[int, int]] = ()
+    ) -> tuple[list[Outlier], list[Outlier]]:
+        """The steps' outliers with their evidence, and those among them that are kept, most extreme first.
+
+        The `culprits` of blow-ups, by step and position, are kept however mild they are.
+        """
         outliers, kept = [], []
         for table, flagged in backlog:
             for row, outlier in flagged.items():
@@ -66,14 +71,18 @@ class SampleDetails:
                     outlier, layers=found.layers, first_layer=found.first_layer, preview=found.preview
                 )
                 outliers.append(outlier)
-                if len(self.outliers) < KEPT or _extremity(vars(outlier)) > _extremity(self.outliers[-1]):
+                has_room = len(self.outliers) < KEPT or (outlier.step, outlier.position) in culprits
+                if has_room or _extremity(vars(outlier)) > _extremity(self.outliers[-1]):
                     self._add(outlier, found, table, table.steps.slices[table.steps.containing(row)])
+                    others = [each for each in self.outliers if (each["step"], each["position"]) not in culprits]
+                    if len(self.outliers) > KEPT:
+                        self.outliers.remove(others[-1])
                     kept.append(outlier)
         outliers.sort(key=lambda outlier: outlier.step)
         return outliers, sorted(kept, key=lambda outlier: -_extremity(vars(outlier)))
 
     def _add(self, outlier: Outlier, found: Evidence, table: StepTable, rows: slice) -> None:
-        """Keep an outlier, whose step has these `rows`, and drop the mildest one if there are too many."""
+        """Keep an outlier, whose step has these `rows`."""
         positions, ids, norms = table.examples.positions[rows], table.examples.ids[rows], table.examples.norms[rows]
         top = np.argsort(-np.nan_to_num(norms, nan=np.inf), kind="stable")[:_RANKED]
         samples = [None] * len(top) if outlier.sample_id is None else ids[top].tolist()
@@ -82,7 +91,6 @@ class SampleDetails:
         entry |= {"sample": outlier.sample_id, "layers": list(found.layers.items()), "first_layer": found.first_layer}
         self.outliers.append(entry | {"preview": found.stored, "size": len(norms), "ranked": list(map(list, ranked))})
         self.outliers.sort(key=_extremity, reverse=True)
-        del self.outliers[KEPT:]
         if outlier.sample_id is not None:
             self.samples.setdefault(outlier.sample_id, {"history": []})
             if found.stored is not None:

@@ -63,15 +63,18 @@ class SampleTable:
         return bool(self._index.find(as_array([sample]))[0] >= 0)
 
     @np.errstate(all="ignore")
-    def add(self, table: StepTable, flagged: Iterable[int]) -> None:
-        """Count a visit to each sample of these steps. The examples in the rows `flagged` were outliers."""
+    def add(self, table: StepTable, flagged: Iterable[int], is_ruined: Array) -> None:
+        """Count a visit to each sample of these steps.
+
+        The examples in the rows `flagged` were outliers. A step whose weights are ruined is compared only with itself.
+        """
         is_usable = table.is_measured & ~table.overflows & [facts.has_ids for facts in table.facts]
         if not is_usable.any():
             return
         if len(self) >= (_MOST_NAMED if self._index.has_text else _MOST_NUMBERED):
             self._drop_half()
         self._supervised |= any(facts.is_supervised for facts in table.facts)
-        visits, examples = self._visits(table, is_usable, flagged), table.examples
+        visits, examples = self._visits(table, is_usable, flagged, is_ruined), table.examples
         inputs, features, is_counted = examples.input_sketches, examples.features, visits.pop("counted")
         if not is_counted.all():
             visits, inputs, features = _at(visits, is_counted), inputs[is_counted], features[is_counted]
@@ -94,7 +97,7 @@ class SampleTable:
             if (own["label"] >= 0).any():
                 self._add_votes(own)
 
-    def _visits(self, table: StepTable, is_usable: Array, flagged: Iterable[int]) -> dict[str, Array]:
+    def _visits(self, table: StepTable, is_usable: Array, flagged: Iterable[int], is_ruined: Array) -> dict[str, Array]:
         """What each example adds to its sample's columns."""
         examples, steps, usual = table.examples, table.steps, self._usual[table.optimizer]
         reads = ~steps.all(np.isnan(examples.losses))
@@ -107,9 +110,11 @@ class SampleTable:
         errors = np.where(reads, examples.losses, examples.norms)
         is_sound = np.isfinite(examples.norms + errors) & ~is_empty
         is_ordinary = is_sound & is_usable & ~is_flagged
-        of_losses = usual.loss.follow(errors, is_ordinary & reads, steps)
-        of_norms = usual.norm.follow(errors, is_ordinary & ~reads, steps)
-        doubt, _ = usual.doubt.follow(1 - examples.label_probs, is_usable & (examples.label_probs >= 0), steps)
+        of_losses = usual.loss.follow(errors, is_ordinary & reads, steps, is_ruined)
+        of_norms = usual.norm.follow(errors, is_ordinary & ~reads, steps, is_ruined)
+        doubt, _ = usual.doubt.follow(
+            1 - examples.label_probs, is_usable & (examples.label_probs >= 0), steps, is_ruined
+        )
         errors = np.where(is_sound, relative(errors, *np.where(reads, of_losses, of_norms)), SPOILED)
         errors, is_unread = errors.clip(-SPOILED, SPOILED) * ~is_empty, ~reads & ~is_empty
         # A classifier's losses count at their own size, as in their plain mean, so late ones count less. Other losses

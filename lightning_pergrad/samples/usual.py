@@ -12,33 +12,54 @@ from lightning_pergrad.statistics.segments import Segments
 
 #: The numbers of examples over which errors and features are averaged, and between two updates of the whitening.
 _ERROR_MEMORY, _FEATURE_MEMORY, _BLOCK = 2048, 1024, 256
+#: Errors fall fast at first, so the present level is that of the last sixteenth of the examples, within these limits.
+_LEAST_RECENT, _MOST_RECENT = 16, 256
 #: A value counts towards the usual as no more than this multiple of it.
 _MOST = 100.0
+#: The present level is at most this multiple of the long-term one, so that a stretch of bad samples cannot set its own.
+_RISE = 1.5
 
 
 @dataclass
 class UsualError:
-    """Of a loss, which may be negative, or of a gradient's norm."""
+    """Of a loss, which may be negative, or of a gradient's norm: the mean, and the mean of the absolute values."""
 
     mean: float = 0.0
     size: float = 0.0
     count: int = 0
+    #: The same two over the latest examples, and the number of all that were seen.
+    recent_mean: float = 0.0
+    recent_size: float = 0.0
+    seen: int = 0
 
-    def follow(self, values: Array, is_counted: Array, steps: Segments) -> tuple[Array, Array]:
-        """Take in some steps' values. Returns the `mean` and the `size` as they were after each one's step."""
+    def follow(self, values: Array, is_counted: Array, steps: Segments, restarts: Array) -> tuple[Array, Array]:
+        """Take in some steps' values, and return the usual mean and size at each one's step.
+
+        A step that `restarts` owes nothing to those before it.
+        """
         values, found = np.where(is_counted, values, 0), []
-        sums = steps.sum(is_counted), steps.sum(values), steps.sum(np.abs(values)), steps.max(np.abs(values))
-        for rows, (count, total, size, largest) in zip(steps.slices, np.transpose(sums).tolist(), strict=True):
-            if 0 < _MOST * self.size < largest:
+        sums = steps.sum(is_counted), steps.sum(values), steps.sum(np.abs(values)), steps.max(np.abs(values)), restarts
+        for rows, (count, total, size, largest, restart) in zip(steps.slices, np.transpose(sums).tolist(), strict=True):
+            if restart and count:
+                self.count = self.seen = 0
+            elif 0 < _MOST * self.size < largest:
                 clipped = values[rows].clip(-_MOST * self.size, _MOST * self.size)
                 total, size = float(clipped.sum()), float(np.abs(clipped).sum())
             if count:
-                self.count = int(min(self.count + count, max(_ERROR_MEMORY, 8 * count)))
-                self.mean += (total - count * self.mean) / self.count
-                self.size += (size - count * self.size) / self.count
-            found.append((self.mean, self.size))
+                self._take(int(count), total / count, size / count)
+            shrunk = min(1, _RISE * self.size / self.recent_size) if self.recent_size else 1
+            mean = self.recent_mean if shrunk == 1 else _RISE * self.mean
+            found.append((mean, self.recent_size * shrunk))
         means, sizes = steps.spread(np.array(found)).T
         return means, sizes
+
+    def _take(self, count: int, mean: float, size: float) -> None:
+        self.count, self.seen = min(self.count + count, max(_ERROR_MEMORY, 8 * count)), self.seen + count
+        self.mean += (mean - self.mean) * count / self.count
+        self.size += (size - self.size) * count / self.count
+        memory = min(max(self.seen / 16, _LEAST_RECENT), _MOST_RECENT, self.seen)
+        self.recent_mean += (mean - self.recent_mean) * min(1, count / memory)
+        self.recent_size += (size - self.recent_size) * min(1, count / memory)
 
 
 def relative(errors: Array, means: Array, sizes: Array) -> Array:

@@ -10,6 +10,7 @@ import torch
 
 from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.engine.parameters import layer_of
+from lightning_pergrad.statistics.blow_ups import BlowUpWatch
 from lightning_pergrad.statistics.outliers import Detector, Flagged
 from lightning_pergrad.statistics.running_noise import RunningNoise
 from lightning_pergrad.statistics.step_table import StepTable
@@ -106,6 +107,9 @@ class Tracker:
             "examples": self._examples,
             "recent_norms": torch.tensor(self.detector.norms),
             "recent_targets": torch.tensor(self.detector.targets),
+            "level": float(self.detector.level),
+            "last_step": self.detector.watch.last_step,
+            "blow_up": self.detector.watch.latest,
         }
 
     @classmethod
@@ -115,4 +119,6 @@ class Tracker:
         tracker.noise.load(state)
         arrays = (state[key].numpy(force=True).copy() for key in ("usual", "recent_norms", "recent_targets"))
         tracker.usual, tracker.detector.norms, tracker.detector.targets = arrays
+        tracker.detector.level = state.get("level", np.nan)
+        tracker.detector.watch = BlowUpWatch(state.get("last_step"), state.get("blow_up"))
         return tracker

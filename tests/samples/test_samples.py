@@ -22,7 +22,9 @@ def random():
 def visit(table, losses, ids=None, flagged=(), norms=None, **known):
     """One step, by default of the samples from zero on."""
     ids = np.arange(len(losses)) if ids is None else ids
-    table.add(step_table(np.ones(len(ids)) if norms is None else norms, ids=ids, losses=losses, **known), flagged)
+    table.add(
+        step_table(np.ones(len(ids)) if norms is None else norms, ids=ids, losses=losses, **known), flagged, [False]
+    )
     return table
 
 

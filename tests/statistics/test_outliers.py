@@ -36,3 +36,49 @@ def test_a_bad_input_is_blamed_for_spoiling_the_others_and_broken_weights_blame_
     detector, spoiled = Detector(), np.full(4, np.nan)
     assert flagged(detector, spoiled, levels=np.array([1, 1, np.inf, 1])) == [2]
     assert flagged(detector, spoiled) == []
+
+
+def run(levels, size=32, every=1, odd=None):
+    """The flags and the blow-up of a run whose steps have norms at these levels. `odd` maps steps to a factor."""
+    detector, random, flags = Detector(), np.random.default_rng(0), []
+    for step in range(every - 1, len(levels), every):
+        norms = levels[step] * random.lognormal(0, 0.4, size)
+        norms[-1] *= (odd or {}).get(step, 1)
+        table = step_table(norms, ids=np.arange(size) + step * size)
+        table.facts[0] = table.facts[0]._replace(step=step)
+        flags += [(outlier.step, outlier.position) for outlier in detector.flag(table).values()]
+    return flags, detector.watch.latest
+
+
+RUINED = [*[1] * 301, 1e3, 1e8, 1e20, *[np.nan] * 30]
+
+
+@pytest.mark.parametrize("size", [1, 2, 8, 64])
+def test_the_first_culprit_of_a_blow_up_is_the_only_one_flagged(size):
+    flags, blow_up = run(RUINED, size, odd={300: 100})
+    assert flags == [(300, size - 1)]
+    assert blow_up == {"step": 300, "position": size - 1, "sample": 301 * size - 1, "unmeasured": None}
+
+
+@pytest.mark.parametrize("levels", [RUINED, [*[1] * 301, *[1e4] * 30]], ids=["not finite", "finite"])
+def test_a_blow_up_between_measured_steps_blames_nobody(levels):
+    assert run(levels, every=10) == ([], {"step": 309, "position": None, "sample": None, "unmeasured": [300, 308]})
+    assert run([1] * 320, every=10, odd={309: 100}) == ([(309, 31)], None)
+
+
+def test_a_gradual_divergence_blames_nobody():
+    flags, blow_up = run([*[1] * 100, *1.4 ** np.arange(60), np.inf, np.nan])
+    assert (flags, blow_up["position"]) == ([], None)
+    assert 100 < blow_up["step"] < 105
+
+
+@pytest.mark.parametrize("step", [0, 1, 5])
+@pytest.mark.parametrize("size", [8, 32])
+def test_an_outlier_among_the_first_examples_is_flagged(size, step):
+    assert run([1] * 20, size, odd={step: 100}) == ([(step, size - 1)], None)
+
+
+def test_the_first_examples_of_a_model_that_fits_most_of_them_are_not_flagged():
+    random = np.random.default_rng(0)
+    counts = [len(Detector().flag(step_table(random.lognormal(-6, 2.5, 256).clip(max=9), 8))) for _ in range(20)]
+    assert sum(counts) <= 5
