@@ -19,6 +19,7 @@ from lightning_pergrad.factors import widen
 from lightning_pergrad.factors.devices import on_device
 from lightning_pergrad.plan.terms import CLASS_LOSSES, FUSED, Fused, Remainder, Tap, TermPlan, plan_terms
 from lightning_pergrad.plan.topology import Root
+from lightning_pergrad.rules.heads import HEADS
 from lightning_pergrad.rules.rows import Striped, row_owners, sort_rows
 from lightning_pergrad.rules.use import saved_value
 from lightning_pergrad.tracing.addends import Addends
@@ -104,7 +105,7 @@ class LossReader:
         self._plan, self._size, self._peeking, self._blame = plan, size, peeking, blame
         self._values, self._label_owners = ({}, {}) if addends is None else (addends.values, addends.label_owners)
         self._found: dict[str, Any] = {"remainder": plan.remainder, "unreadable": plan.unreadable}
-        self._classifiers = sum(site.operation in CLASS_LOSSES for site in plan.fused)
+        self._classifiers = sum(site.operation in CLASS_LOSSES for site in plan.fused) + len(plan.heads)
         #: For each loss over classes that reads its rows' own labels, what it tells of them.
         self._classes: list[dict[str, Tensor]] = []
         #: For each chunk of a loss over tokens, by its node's number: its labels, its losses and then its norms.
@@ -127,6 +128,7 @@ class LossReader:
         after = [(tap.place, hook(self._read_sum, tap, nodes[tap.place]._sequence_nr())) for tap in plan.sums]
         after += [(tap.place, hook(self._read_targets, tap)) for tap in plan.targets]
         before = [(site.place, hook(self._read_fused, site, nodes[site.place])) for site in plan.fused]
+        before += [(place, hook(self._read_head, place, nodes[place], is_term)) for place, is_term in plan.heads]
         for place, function in before:
             if nodes[place] is running:
                 function(grads)
@@ -134,6 +136,7 @@ class LossReader:
                 self._handles.append(nodes[place].register_prehook(function))
         softmaxes = {site.softmax for site in plan.fused if site.softmax is not None}
         after += [(at, hook(self._read_logits, at, saved_value(nodes[at], "dim"))) for at in softmaxes]
+        after += [(place, hook(self._read_logits, place, -1)) for place, _ in plan.heads]
         self._handles += [nodes[place].register_hook(function) for place, function in after]
         if plan.embedding is not None and not self._chunks:
             place, owners = plan.embedding
@@ -249,17 +252,37 @@ class LossReader:
                 known["label_losses"] = values
             return
         self._found["classes"] = predictions.shape[1]
-        if values.numel() <= _POSITIONS:
-            order, shape, labels = sort_rows(rows, tuple(values.shape), size), values.shape, target.long()
+        self._read_positions(number, torch.where(counted, target.long(), IGNORED), values, rows, site.softmax)
 
-            def arrange(tensor: Tensor) -> Tensor:
-                return order.arrange(tensor.reshape(shape), len(shape))
+    def _read_head(self, place: int, node: Any, is_term: bool, grads: Grads) -> None:
+        if (grad := grads[0]) is None:
+            return
+        if (head := HEADS.get(node)) is None or head.owners.free or head.owners.pooled:
+            raise Unmeasurable(Cause.LOSS_UNREAD, "the rows that its fused head reads could not be followed")
+        add_up = functools.partial(by_example, owners=head.owners, size=self._size)
+        grad = head.at_rows(grad)
+        weights, counted = grad * head.target_weights, head.counted if is_term else head.counted & (grad != 0)
+        self._add("weights", add_up(weights if is_term else weights.abs()))
+        self._add("targets", add_up(counted))
+        if is_term:
+            self._add("terms", add_up(weights * head.losses))
+        self._found["classes"] = head.classes
+        labels = torch.where(counted, head.targets, IGNORED)
+        self._read_positions(node._sequence_nr(), labels, head.losses * counted, head.owners, place)
 
-            labels = torch.where(counted, labels, IGNORED)
-            labels = arrange(labels) if isinstance(order, Striped) else arrange(labels - ABSENT) + ABSENT
-            self._chunks[number] = chunk = [labels, arrange(values)]
-            if site.softmax is not None:
-                self._awaited[site.softmax] = chunk, arrange
+    def _read_positions(self, number: int, labels: Tensor, losses: Tensor, rows: Owners, logits: int | None) -> None:
+        """The gradient's norms will follow from the node at the place `logits`."""
+        if losses.numel() > _POSITIONS:
+            return
+        order, shape = sort_rows(rows, tuple(losses.shape), self._size), losses.shape
+
+        def arrange(tensor: Tensor) -> Tensor:
+            return order.arrange(tensor.reshape(shape), len(shape))
+
+        labels = arrange(labels) if isinstance(order, Striped) else arrange(labels - ABSENT) + ABSENT
+        self._chunks[number] = chunk = [labels, arrange(losses)]
+        if logits is not None:
+            self._awaited[logits] = chunk, arrange
 
     def _read_logits(self, place: int, dim: int, grads: Grads, _: Grads) -> None:
         if place in self._awaited and (grad := grads[0]) is not None:

@@ -23,6 +23,10 @@ class Cause(enum.Enum):
         "a custom function computes the loss from it in one piece, which hides each example's part. Use an unfused "
         "loss, or exclude it"
     )
+    COSTLY_HEAD = (
+        "it is the weight of a fused head with {}, which would have to run again for each example. Leave that option "
+        "out, or exclude the weight"
+    )
     APART = "it is used apart from every example. Add that term to the loss before the loss is watched, or exclude it"
     NOISE = "it is applied to noise whose rows belong to no one example. Exclude it"
     COMPLEX = "it works on complex numbers, which are not supported. Exclude it"

@@ -12,7 +12,6 @@ from lightning_pergrad.base.torch_internals import version
 from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.compiled.client import GraphHistory
 from lightning_pergrad.compiled.lookout import Lookout
-from lightning_pergrad.rules.fused import known_functions_declared
 from lightning_pergrad.tracing import effects
 from lightning_pergrad.tracing.blocks import Block, BlockHistory, BlockRunner
 from lightning_pergrad.tracing.calls import Label
@@ -47,7 +46,6 @@ class ForwardTrace:
         for tensor, dim, rows in batch.fields:
             self.tracer.anchor(tensor, dim, rows)
         with contextlib.ExitStack() as undo:
-            undo.enter_context(known_functions_declared())
             undo.enter_context(contextlib.closing(Lookout(graphs, self.give_up))).start()
             if not (bare or batch.fields):  # The layers' hooks must see the data enter.
                 undo.enter_context(eagerly())

@@ -1,5 +1,6 @@
 """The life of one measured batch: follow the forward pass, run each backward pass's plan, leave nothing behind."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,6 +26,7 @@ from lightning_pergrad.engine.passes import PassPlanner
 from lightning_pergrad.engine.result import BatchResult, Coupling
 from lightning_pergrad.factors.factor import wide_dtype
 from lightning_pergrad.plan.topology import Root
+from lightning_pergrad.rules.fused import known_functions_declared
 
 
 class PassListener(Protocol):
@@ -73,7 +75,7 @@ class Session:
         self._features: Tensor | None = None
         self._met_batch = self._read_batch = size == 1
         self._joins_at_watch = 0
-        self._unwatched = Reason(Cause.UNWATCHED)
+        self._unwatched, self._wrappers = Reason(Cause.UNWATCHED), contextlib.ExitStack()
 
     @torch_internals.not_compiled
     def open(self, batch: Batch, own: Sequence[Tensor]) -> None:
@@ -81,6 +83,7 @@ class Session:
         self.is_open, history, trace = True, self._history, None
         try:
             history.begin_batch()
+            self._wrappers.enter_context(known_functions_declared())
             history.graphs.exported |= history.checks.cancelling
             if self.size > 1:  # One example's share is the whole gradient, and needs no tracing.
                 is_bare = not isinstance(self._model.model, torch.nn.Module)
@@ -117,6 +120,7 @@ class Session:
             self._history.learn(trace)
             self._history.graphs.exported |= self._accumulator.repeated
         self._end_pass()
+        self._wrappers.close()
         self._model.end()
         self._arrivals.close()
         self._unwatch()

@@ -114,4 +114,4 @@ def _inner(a: Factor, b: Factor) -> Tensor | None:
     # With more positions than rows, the table is smaller than the positions' pairs.
     if isinstance(a, Scattered) and isinstance(b, Outer) and b.blocks == (1, a.height, a.width):
         return a.inner(b) if hint(a.positions) < a.height else None
-    return None
+    return a.cross(b)

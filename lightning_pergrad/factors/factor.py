@@ -141,6 +141,10 @@ class Factor(ABC):
         """The sum of the squares of the terms that may cancel in the gradients, which bounds their rounding error."""
         return torch.zeros((), device=self.device) if alone else self.sq_norms().sum()
 
+    def cross(self, other: "Factor") -> Tensor | None:
+        """Each gradient's dot product with the same example's in `other`, if this form has a short way to it."""
+        return None
+
     def dots(self, vector: Tensor) -> Tensor:
         """Each gradient's dot product with a flat `vector`, `[size]`."""
         blocks = map(self.dense, self.chunks())

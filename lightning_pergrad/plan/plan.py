@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from lightning_pergrad.plan.roles import Role
 from lightning_pergrad.plan.topology import Edge, Leaf, Topology, is_measured_graph
 from lightning_pergrad.rules.chains import RESHAPES, SAME_SHAPE
+from lightning_pergrad.rules.heads import is_head
 
 #: For the nodes that apply a weight to rows: which input is the weight, and the name under which the rows are saved.
 WEIGHTED = {
@@ -83,6 +84,10 @@ def _applies_weight(site: Site) -> bool:
     return is_known and any(route.input == WEIGHTED[site.name][0] for route in site.routes)
 
 
+def _is_custom(site: Site) -> bool:
+    return site.function not in (None, CheckpointFunction) and not is_head(site.function)
+
+
 def make_plan(topology: Topology, roles: bytes) -> Plan:
     """Work back from the leaves, as far as the nodes that meet the batch."""
     leaves = {place: leaf for place, leaf in topology.leaves.items() if leaf is not None}
@@ -137,10 +142,10 @@ def make_plan(topology: Topology, roles: bytes) -> Plan:
         barriers=tuple(
             place
             for place, function in enumerate(topology.functions)
-            if function is not None and not function.__module__.startswith("torch.")
+            if function is not None and not function.__module__.startswith("torch.") and not is_head(function)
         ),
         behind_custom_code=frozenset().union(
-            *(r.leaves for site in others if site.function not in (None, CheckpointFunction) for r in site.routes)
+            *(route.leaves for site in others if _is_custom(site) for route in site.routes)
         ),
         chains={place: ends for place, ends in reach.items() if place not in leaves},
         leaves=leaves,

@@ -17,6 +17,7 @@ import torch
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, operation_name
 from lightning_pergrad.plan.roles import Role, Roles
+from lightning_pergrad.rules.heads import is_head
 from lightning_pergrad.tracing.owners import Owners, uniform
 
 
@@ -39,6 +40,9 @@ FUSED = {
     "BinaryCrossEntropy": _aten.binary_cross_entropy.default,
     "BinaryCrossEntropyWithLogits": _aten.binary_cross_entropy_with_logits.default,
 }
+_HEAD = "a fused head"
+#: The losses that are one node.
+_WHOLE = frozenset({*FUSED, _HEAD})
 _SUMS = _operations("Sum Mean")
 _RESHAPES = _operations("View UnsafeView ReshapeAlias Squeeze Unsqueeze ToCopy Clone Alias")
 _PRODUCTS = _operations("Mul Div Dot")
@@ -46,11 +50,11 @@ _PRODUCTS = _operations("Mul Div Dot")
 _OFFSETS = _operations("Add Sub Rsub")
 _JOINS = _operations("Cat Stack Where")
 _PICKS = _operations("Index IndexSelect MaskedSelect")
-_LINEAR = _operations("Neg Expand T Transpose Permute Slice Select Unbind MaskedFill NanToNum").union(
+_LINEAR = _operations("Neg Expand T Transpose Permute Slice Select Unbind MaskedFill MaskedScatter NanToNum").union(
     _SUMS, _RESHAPES, _OFFSETS, _JOINS, _PICKS
 )
 #: A weighted sum of what these give is a sum over targets. One of anything else is an inner product, as a cosine is.
-_LOSSES = _operations("Abs Pow Log LogSoftmax LogSigmoid Gather Softplus Relu Clamp ClampMin Maximum").union(FUSED)
+_LOSSES = _operations("Abs Pow Log LogSoftmax LogSigmoid Gather Softplus Relu Clamp ClampMin Maximum") | _WHOLE
 #: Whatever divides one of these is no weight: it makes the error a relative one.
 _ERRORS = _operations("Abs Pow")
 _PENALTIES = _operations("Pow Abs Sqrt LinalgVectorNorm Add Stack Mul").union(_SUMS, _RESHAPES)
@@ -99,6 +103,8 @@ class TermPlan:
     #: The places of the compiled graphs that read terms themselves, and of the `stops` that are losses.
     graphs: frozenset[int] = frozenset()
     reached: frozenset[int] = frozenset()
+    #: The place of each fused head, and whether it gives terms itself.
+    heads: tuple[tuple[int, bool], ...] = ()
 
     def resolved(self, nodes: Sequence[Any], resolve: Callable[[Owners, Sequence[int]], Owners]) -> "TermPlan":
         """See `Analysis.resolved`."""
@@ -130,7 +136,7 @@ def plan_terms(
             search.pooled(nodes[place], output, None)
     except Unmeasurable as error:
         return TermPlan(unreadable=error.reason)
-    if not (search.sums or search.fused or search.graphs or search.reached):
+    if not (search.sums or search.fused or search.heads or search.graphs or search.reached):
         if roles is not None:
             return TermPlan(unreadable=Reason(Cause.LOSS_UNREAD, "it could not be traced to examples"))
         search.remainder = Remainder.CONSTANT
@@ -141,7 +147,8 @@ def plan_terms(
         _embedding(nodes, roles) if roles else None,
     )
     taps = tuple(search.sums), tuple(search.fused), tuple(search.targets)
-    return TermPlan(*taps, remainder, None, embedding, frozenset(search.graphs), frozenset(search.reached))
+    graphs, reached = frozenset(search.graphs), frozenset(search.reached)
+    return TermPlan(*taps, remainder, None, embedding, graphs, reached, tuple(search.heads))
 
 
 def _embedding(nodes: Sequence[Any], roles: Roles) -> tuple[int, Owners] | None:
@@ -162,7 +169,9 @@ def _operation(node: Any) -> str:
     """A custom function has no number in its name, and is not the built-in one that it may be named after."""
     if (name := node.name()) == "CompiledFunctionBackward":
         return "what a compiled graph does with it"
-    return _short(name) if name[-1].isdigit() else f"the custom function {_short(name)}"
+    if name[-1].isdigit():
+        return _short(name)
+    return _HEAD if is_head(torch_internals.custom_function(node)) else f"the custom function {_short(name)}"
 
 
 def _edges(node: Any) -> list[tuple[int, Any, int]]:
@@ -178,6 +187,7 @@ class _Search:
         self.graphs, self.reached, self._stops = set[int](), set[int](), stops
         self.sums: list[Tap] = []
         self.fused: list[Fused] = []
+        self.heads: list[tuple[int, bool]] = []
         self.targets: list[Tap] = []
         self.remainder = Remainder.NOTHING
         self._bound: set[Any] = set()
@@ -205,6 +215,8 @@ class _Search:
             operation = _operation(node)
             if operation in FUSED:
                 self._add_fused(node, is_term=True)
+            elif operation == _HEAD and output == 0:
+                self.heads.append((self._place(node), True))
             elif (edges := self._linear_edges(node)) is None:
                 self._beyond_reach(node, output, reader)
             else:
@@ -242,12 +254,14 @@ class _Search:
             operation, edges = _operation(source), self._linear_edges(source) if self._readers[source] == 1 else None
             if operation in FUSED and self._readers[source] == 1:
                 self._add_fused(source, is_term=False)
+            elif operation == _HEAD and output == 0 and self._readers[source] == 1:
+                self.heads.append((self._place(source), False))
             elif (
                 edges is None
                 or (operation in _OFFSETS and _has_constant(source))
                 or (operation == "Div" and _operation(edges[0][1]) in _ERRORS)
                 or (operation in _SUMS and not self._leads_to(source, _LOSSES))
-                or (operation in _PICKS and not self._leads_to(source, FUSED))
+                or (operation in _PICKS and not self._leads_to(source, _WHOLE))
             ):
                 self.targets.append(self._tap(node, index, source, output))
             else:

@@ -1,6 +1,16 @@
 """One function per operation, from a use of a parameter to its factor."""
 
-from lightning_pergrad.rules import chains, convolution, elementwise, embedding, fused, linear, norm, recurrent  # noqa: F401
+from lightning_pergrad.rules import (  # noqa: F401
+    chains,
+    convolution,
+    elementwise,
+    embedding,
+    fused,
+    head_gradients,
+    linear,
+    norm,
+    recurrent,
+)
 from lightning_pergrad.rules.chains import CHAINS, Link
 from lightning_pergrad.rules.use import RULES, Decline, Use, register_rule
 

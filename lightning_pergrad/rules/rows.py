@@ -101,11 +101,15 @@ def _count_rows(owners: Owners, size: int) -> tuple[Ids, int, int]:
 
 @memoized
 def _by_length(owners: Owners, size: int) -> tuple[list[Ids], list[Owners]]:
-    ids, (counts, padded, owned) = owners.ids, _count_rows(owners, size)
+    counts, padded, owned = _count_rows(owners, size)
     levels = np.log2(counts.max() / np.maximum(counts, 1)).astype(int).clip(max=int(math.log2(padded / owned)))
     members = [np.flatnonzero((levels == level) & (counts > 0)) for level in np.unique(levels[counts > 0])]
-    renumbered = (np.where(np.isin(ids, own), np.searchsorted(own, ids), NOBODY) for own in members)
-    return members, list(map(Owners, renumbered))
+    return members, [among(owners, own) for own in members]
+
+
+def among(owners: Owners, members: Ids) -> Owners:
+    """The owners with these examples numbered from zero, and the others left out."""
+    return Owners(np.where(np.isin(owners.ids, members), np.searchsorted(members, owners.ids), NOBODY))
 
 
 @memoized

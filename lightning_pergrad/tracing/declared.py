@@ -13,11 +13,9 @@ from lightning_pergrad.base.torch_internals import operator_of
 from lightning_pergrad.tracing.calls import operator_name
 from lightning_pergrad.tracing.followers import followers, give_up, looking_away
 from lightning_pergrad.tracing.owners import forget
-from lightning_pergrad.tracing.tracer import APART, Tracer
+from lightning_pergrad.tracing.tracer import APART
 
 T = TypeVar("T")
-#: Told of each followed call of a custom function's `forward`: the tracer, the arguments and the result.
-OnCall = Callable[[Tracer, tuple[Any, ...], dict[str, Any], Any], None]
 
 
 def keeps_examples_apart(code: T) -> T:
@@ -51,14 +49,14 @@ def keeps_examples_apart(code: T) -> T:
     return code
 
 
-def declared_forward(function: Any, on_call: OnCall | None = None) -> Any:
+def declared_forward(function: Any) -> Any:
     """Nothing tells a mode that a custom function is called, so its `forward` needs this wrapper."""
     if hasattr(function.forward, "is_declared"):
         return staticmethod(function.forward)
-    return staticmethod(_declared(function.forward, is_opaque=True, on_call=on_call))
+    return staticmethod(_declared(function.forward, is_opaque=True))
 
 
-def _declared(function: Callable[..., Any], is_opaque: bool, on_call: OnCall | None = None) -> Callable[..., Any]:
+def _declared(function: Callable[..., Any], is_opaque: bool) -> Callable[..., Any]:
     """The operators of a function that is not opaque are followed as well, since they may use parameters."""
 
     @functools.wraps(function)
@@ -75,13 +73,7 @@ def _declared(function: Callable[..., Any], is_opaque: bool, on_call: OnCall | N
         with looking_away(following):
             inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(result))
             for follower in following:
-                for tensor in (*inputs, *outputs):
-                    follower.tracer.labels.accept_writes(tensor)
-                follower.read(inputs)
-                follower.hand_over(outputs if is_opaque else None)
-                follower.tracer.label_apart(inputs, outputs, function.__name__)
-                if on_call is not None:
-                    on_call(follower.tracer, args, kwargs, result)
+                follower.ran_apart(inputs, outputs, function.__name__, is_opaque, sources=inputs)
         return result
 
     declared.is_declared = True  # type: ignore[attr-defined]

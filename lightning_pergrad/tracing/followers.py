@@ -33,6 +33,16 @@ class Follower:
             if tensor.requires_grad:
                 (self.guard or self.tracer).note(tensor)
 
+    def ran_apart(
+        self, inputs: list[Tensor], outputs: list[Tensor], name: str, is_opaque: bool, sources: list[Tensor]
+    ) -> None:
+        """Code that keeps examples apart has run, and its outputs have them where the `sources` do."""
+        for tensor in (*inputs, *outputs):
+            self.tracer.labels.accept_writes(tensor)
+        self.read(inputs)
+        self.hand_over(outputs if is_opaque else None)
+        self.tracer.label_apart(sources, outputs, name)
+
     def hand_over(self, tensors: Sequence[Tensor] | None) -> None:
         """The tracer is about to relabel these, or any."""
         if self.guard is not None:

@@ -1,5 +1,6 @@
 """Kernels that the dispatcher does not see, and libraries that are built on them."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -147,10 +148,11 @@ def test_flash_attention_couples_examples_only_if_a_sequence_has_several(flash_a
     assert measure(model, (randn(4, 4, 4),)).coupled == ["attention mixes the examples of a batch"]
 
 
-def test_liger_in_tritons_interpreter():
-    pytest.importorskip("liger_kernel")
+def test_liger_and_cut_cross_entropy_in_tritons_interpreter():
+    if not all(map(importlib.util.find_spec, ("liger_kernel", "cut_cross_entropy"))):
+        pytest.skip("needs liger-kernel and cut-cross-entropy")
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
-    subprocess.run([sys.executable, "-m", "tests.rules.liger"], env=environment, check=True)
+    subprocess.run([sys.executable, "-m", "tests.rules.interpreted"], env=environment, check=True)
 
 
 def test_adapters_on_weights_that_bitsandbytes_has_quantised():
