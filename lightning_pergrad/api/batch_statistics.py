@@ -22,7 +22,7 @@ class CaptureSettings:
     """What was asked for."""
 
     options: Options
-    reduction: Reduction
+    reduction: Reduction | None
     #: The model's parameters, in its order.
     tensors: Mapping[str, Tensor]
 
@@ -41,7 +41,7 @@ class Results(ABC):
 
     def _scale(self, result: BatchResult) -> Tensor | float:
         """The factor that turns shares into per-example gradients."""
-        scale = result.size if self._request.reduction == "mean" else 1
+        scale = result.gradient_over_share(self._request.reduction)
         return scale if result.loss_scale is None else scale / result.loss_scale
 
     def _in_order(self, values: Mapping[str, T]) -> dict[str, T]:

@@ -39,7 +39,7 @@ class Step(Results):
         model: Model,
         batch: Batch,
         options: Options,
-        reduction: Reduction,
+        reduction: Reduction | None,
         on_layer: Callable[[str, Results], None] | None = None,
     ) -> None:
         tensors, own = contents(model)
@@ -162,7 +162,7 @@ def capture(
     batch_dim: int = 0,
     packed: bool = False,
     examples: Examples = None,
-    reduction: Reduction = "mean",
+    reduction: Reduction | None = None,
     grads: bool = False,
     elementwise: bool = False,
     cosines: bool = False,
@@ -189,7 +189,7 @@ def capture(
         packed: Whether the examples are the documents of packed rows, as `position_ids` or `cu_seqlens` mark them.
         examples: For a batch of any other form, a function of it that gives a dict from tensors to the example of each
             of their rows, such as `lambda batch: {batch["points"]: batch["cloud"]}`.
-        reduction: Whether the loss is a `"mean"` or a `"sum"` over examples.
+        reduction: Whether the loss is a `"mean"` or a `"sum"` over examples. By default that is read from its graph.
         grads: Also keep the full gradients, as `step.grads`.
         elementwise: Also compute `step.element_variances` and `step.snr`.
         cosines: Also compute `step.cosines`.
@@ -216,6 +216,14 @@ def capture(
     if described.is_stacked and not described.fields and batch is not None:
         raise ValueError(f"batch_size is {size}, but no tensor in the batch has that size along dimension {batch_dim}.")
     options = Options(
-        grads, elementwise, cosines, gram, fallback, several_backwards, max_bytes, defers=on_layer is None
+        grads,
+        elementwise,
+        cosines,
+        gram,
+        fallback,
+        several_backwards,
+        max_bytes,
+        defers=on_layer is None,
+        pooling=reduction is None,
     )
     return Step(model, described, options, reduction, on_layer)

@@ -1,11 +1,17 @@
 """`Monitor`: the callback's tracking and logging, for Fabric and plain loops."""
 
 import contextlib
+import functools
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pergrad.backward.options import Reduction, check_count
 from lightning_pergrad.base.containment import WRITE, Safeguard
@@ -58,7 +64,7 @@ class Monitor(Queries):
         distributed: bool = True,
         loggers: Any = (),
         every_n_steps: int | None = None,
-        reduction: Reduction = "mean",
+        reduction: Reduction | None = None,
         batch_dim: int = 0,
         batch_size: BatchSize = None,
         packed: bool = False,
@@ -87,6 +93,8 @@ class Monitor(Queries):
         ranks = Ranks(alone=not distributed)
         to = self._destinations(log_dir, name, ranks)
         self._run = Run(model, settings, RunState(), to, ranks, Safeguard(strict), False, log_every_n_steps)
+        #: On every optimizer, from the end of a measured batch until `step`.
+        self._hook: RemovableHandle | None = None
         if skip is not None:
             self._run.skipper.last_chance = self._before_optimizer
         if (obstacle := wrappers.obstacle(model, automatic=False)) is not None:
@@ -128,8 +136,15 @@ class Monitor(Queries):
             raise
         finally:
             self._capturing = False
+        if self._run.is_measuring and self._hook is None:
+            self._hook = register_optimizer_step_pre_hook(functools.partial(_inspect, weakref.ref(self._run)))
         with self._run.together():
             self._run.end()
+
+    def _unhook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook = None
 
     def watch(self, loss: Tensor) -> Tensor:
         """Name the batch's loss, and return it. Dividing or scaling it after this call is undone in the results."""
@@ -144,6 +159,7 @@ class Monitor(Queries):
     def step(self) -> None:
         """Call once for each optimizer step, just before or after it, on every rank."""
         run = self._run
+        self._unhook()
         with run.together():
             try:
                 logs = self._due(self._log_every)
@@ -201,6 +217,7 @@ class Monitor(Queries):
         if self._closed:
             return
         self._closed = True
+        self._unhook()
         try:
             with self._run.together():
                 self._run.close(alone, reader)
@@ -208,3 +225,9 @@ class Monitor(Queries):
             if self._run.ranks.rank == 0:
                 with self._run.safeguard(WRITE):
                     self._loggers.save()
+
+
+def _inspect(run: "weakref.ref[Run]", optimizer: Optimizer, *_: object) -> None:
+    """Some optimizers write to `.grad`, so what they were given cannot be seen once they have stepped."""
+    if not torch.compiler.is_compiling() and (alive := run()) is not None:
+        alive.inspect(optimizer)

@@ -94,7 +94,7 @@ def _arguments(function: Callable[..., Tensor], model: Model, batch: Any) -> tup
 
 
 def compare(
-    model: Model, batch: Batch, reduction: Reduction, whole: Callable[[], Tensor], alone: Callable[[int], Tensor]
+    model: Model, batch: Batch, reduction: Reduction | None, whole: Callable[[], Tensor], alone: Callable[[int], Tensor]
 ) -> Verification:
     """Hold the shares of the `whole` loss against the gradients of each example's loss `alone`.
 
@@ -102,13 +102,13 @@ def compare(
     """
     tensors, size = contents(model)[0], batch.size
     with _undone(model, tensors):
-        with one_session(model, batch, Options(cosines=True, several_backwards=True)) as session:
+        with one_session(model, batch, Options(cosines=True, several_backwards=True, pooling=True)) as session:
             session.backward(whole(), None)
         totals = _gradients(tensors)
     result = session.result().resolved()
     measured, coupled = dict(zip(result.names, result.sq_norms, strict=True)), result.coupling.reasons()
 
-    names = list(totals)
+    names, factor = list(totals), int(result.gradient_over_share(reduction))
     want, got = torch.zeros(2, 2, len(names), size, dtype=torch.float64)
     for example in range(size):
         with _undone(model, tensors):
@@ -118,7 +118,7 @@ def compare(
                     want[:, names.index(name), example] = torch.stack([grad.norm(), (grad * totals[name]).sum().real])
     for row, name in enumerate(names):
         if name in measured and (dots := result.details[name].dots) is not None:
-            got[:, row] = torch.stack([measured[name].sqrt(), dots]).cpu() * (size if reduction == "mean" else 1)
+            got[:, row] = torch.stack([measured[name].sqrt(), dots]).cpu() * factor
     if coupled == {Reason(Cause.TOKEN_MEAN)}:
         # A mean over all targets weighs each example by its number of them, which its loss alone cannot know.
         covered = [name in measured for name in names]
@@ -126,7 +126,7 @@ def compare(
 
     # A gradient that cancels to nothing is rounding noise, and is judged on the scale of the others.
     scales = want[0].amax(1).clamp(min=max(1e-2 * float(want[0].max()), 1e-300)) if names else want[0]
-    lengths = scales * (1 if reduction == "mean" else size) if names else scales
+    lengths = scales * size / factor if names else scales
     rows = []
     for row, name in enumerate(names):
         if name not in measured:

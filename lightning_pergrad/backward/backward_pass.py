@@ -106,7 +106,7 @@ class BackwardPass:
         hooks += [(site.place, partial(self._visit, site)) for site in self._grouping.others]
         hooks += self._start_groups(running)
         hooks += [(site.place, partial(self._enter_checkpoint, site)) for site in plan.checkpoints]
-        if self.accumulator.options.losses and self.ports is None:
+        if self.ports is None and self._reads_losses():
             self.losses.start(self._nodes, running, grads)
         if self.accumulator.options.features and self.ports is None and plan.last_use is not None:
             hooks.append((plan.last_use.place, partial(self._read_features, plan.last_use)))
@@ -125,6 +125,12 @@ class BackwardPass:
         for place, hook in hooks:
             if nodes[place] is running:
                 hook(grads)
+
+    def _reads_losses(self) -> bool:
+        options = self.accumulator.options
+        if options.losses or not options.pooling:
+            return options.losses
+        return self.losses.read_pooling(self._nodes).needs_weights or bool(self._terms.graphs)
 
     def _start_groups(self, running: Any) -> list[tuple[int, Any]]:
         """Hand the reducer the uses that are needed for their norms alone. Returns the hooks that are still needed."""
@@ -338,7 +344,7 @@ class BackwardPass:
             missed = (route for route in routes if isinstance(outcome.results.get(route.input), Reason))
             context.exported.update(self.names(leaf for route in missed for leaf in route.leaves))
             self._flow(dataclasses.replace(site, routes=routes, name="a compiled graph"), outcome)
-            if self.accumulator.options.losses and site.place in self._terms.graphs:
+            if site.place in self._terms.graphs:
                 self.graph_losses = self.graph_losses.merged(handover.unpack(call.outline.losses))
             if self.accumulator.options.features and self.features is None:
                 self.features = handover.unpack(call.outline.features)

@@ -1,6 +1,5 @@
 """Each example's term of the loss, its label and its prediction, read from the same backward pass as its gradient."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,9 +13,10 @@ from torch import Tensor
 from lightning_pergrad.backward.fallback import Peek
 from lightning_pergrad.backward.saved import peeking
 from lightning_pergrad.base import torch_internals
-from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable
+from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, in_words
 from lightning_pergrad.factors import widen
 from lightning_pergrad.factors.devices import on_device
+from lightning_pergrad.plan.pooling import NO_POOLING, Pooling
 from lightning_pergrad.plan.terms import CLASS_LOSSES, FUSED, Fused, Remainder, Tap, TermPlan, plan_terms
 from lightning_pergrad.plan.topology import Root
 from lightning_pergrad.rules.heads import HEADS
@@ -56,10 +56,9 @@ class ExampleLosses:
     position_labels: Tensor | None = None
     position_losses: Tensor | None = None
     position_norms: Tensor | None = None
-    #: Those that the user recorded, which take the place of the terms.
-    recorded: Tensor | None = None
 
     remainder: Remainder = Remainder.NOTHING
+    pooling: Pooling = NO_POOLING
     unreadable: Reason | None = None
     #: If the targets are a sequence's tokens, the number of classes that they are among.
     classes: int = 0
@@ -73,6 +72,7 @@ class ExampleLosses:
             if value is not None:
                 fields[name] = _added(value, fields[name]) if name in _ADDITIVE and name in fields else value
         fields["remainder"] = max(self.remainder, other.remainder)
+        fields["pooling"] = self.pooling.merged(other.pooling)
         fields["classes"] = self.classes or other.classes
         return ExampleLosses(**fields)
 
@@ -83,12 +83,6 @@ class ExampleLosses:
     @property
     def has_positions(self) -> bool:
         return self.position_labels is not None or self.position_norms is not None
-
-    def for_statistics(self, recorded: Tensor | None) -> "ExampleLosses":
-        """Without what only previews need, and with the user's own losses."""
-        return dataclasses.replace(
-            self, position_labels=None, position_losses=None, position_norms=None, recorded=recorded
-        )
 
 
 NO_LOSSES = ExampleLosses()
@@ -122,9 +116,20 @@ class LossReader:
         reader.start(nodes, running, grads)
         return reader
 
+    def read_pooling(self, nodes: Sequence[Any]) -> Pooling:
+        """This takes no hook."""
+        pooling = self._plan.pooling
+        for site in self._plan.fused:
+            if site.is_term:
+                is_mean = site.pools and saved_value(nodes[site.place], "reduction") == _MEAN
+                pooling = pooling.merged(Pooling(averaged=is_mean, summed=not is_mean))
+        self._found["pooling"] = pooling
+        return pooling
+
     def start(self, nodes: Sequence[Any], running: Any, grads: Grads) -> None:
         """Put the hooks in place. The node that is `running` has had its pre-hooks, with these `grads`."""
         plan, hook = self._plan, self._hook
+        self.read_pooling(nodes)
         after = [(tap.place, hook(self._read_sum, tap, nodes[tap.place]._sequence_nr())) for tap in plan.sums]
         after += [(tap.place, hook(self._read_targets, tap)) for tap in plan.targets]
         before = [(site.place, hook(self._read_fused, site, nodes[site.place])) for site in plan.fused]
@@ -141,6 +146,10 @@ class LossReader:
         if plan.embedding is not None and not self._chunks:
             place, owners = plan.embedding
             self._handles.append(nodes[place].register_prehook(hook(self._read_embedding, owners)))
+
+    def so_far(self) -> ExampleLosses:
+        """While the pass is running."""
+        return ExampleLosses(**self._found)
 
     def close(self) -> ExampleLosses:
         """Remove the hooks, and give what was read."""
@@ -212,7 +221,9 @@ class LossReader:
             classes = on_device(site.owners.expanded(saved["self"].shape)[0], values.device)
             add_up = functools.partial(_by_number, numbers=classes[saved["target"] * counted], size=self._size)
         else:
-            raise Unmeasurable(Cause.LOSS_UNREAD, f"the rows that {site.operation} reads belong to no one example")
+            raise Unmeasurable(
+                Cause.LOSS_UNREAD, f"the rows that {in_words(site.operation)} reads belong to no one example"
+            )
 
         terms = values if weights is None else values * weights
         if saved["reduction"] == _NONE:

@@ -17,7 +17,7 @@ def check_count(name: str, value: Any, least: int) -> None:
 
 def check_reduction(reduction: Any) -> None:
     """Refuse an unknown reduction."""
-    if reduction not in get_args(Reduction):
+    if reduction is not None and reduction not in get_args(Reduction):
         raise ValueError(
             f"reduction must be 'mean' or 'sum', as your loss is over examples, or 'step_mean', not {reduction!r}."
         )
@@ -47,6 +47,8 @@ class Options:
     defers: bool = True
     #: Read each example's loss.
     losses: bool = False
+    #: Read as much of the loss as shows whether it is a mean or a sum.
+    pooling: bool = False
     #: Sketch what the last layer sees of each example.
     features: bool = False
 

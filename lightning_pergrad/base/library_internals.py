@@ -34,13 +34,6 @@ def has_hooks_on_grad(tensors: Iterable[Tensor]) -> bool:
     return any(map(getattr, tensors, itertools.repeat("_post_accumulate_grad_hooks"), itertools.repeat(None)))
 
 
-def node_saved(node: Any, name: str) -> Any:
-    """What an autograd node has saved. `None` if it was packed: unpacking may run a checkpoint's forward pass again."""
-    raw = getattr(node, f"_raw_saved_{name}", None)
-    is_plain = raw is None or raw.unpack_hook is None
-    return getattr(node, f"_saved_{name}", None) if is_plain else None
-
-
 def lack_in_trainer(trainer: Any) -> str | None:
     """If this version of Lightning lacks a private name, a clause that follows "under"."""
     return _lack("Lightning", trainer, _OF_A_TRAINER)

@@ -116,6 +116,15 @@ class Cause(enum.Enum):
     STRAY = "the gradients held more than the measured backward passes, as when they are not zeroed after a step"
     RANKS_DIFFER = "the ranks' gradients differ after the backward pass, so they were not averaged in it"
     CHANGED_IN_BACKWARD = "a hook works on .grad during the backward pass, as an optimizer that steps there does"
+    LATE_PASS = (
+        "a further backward pass reached .grad before the optimizer did, and the norms lack it. Run all of a batch's "
+        "passes in training_step with manual_backward, or in its capture block with watch"
+    )
+    CHANGED_BY_HAND = (
+        ".grad was replaced or added to after the backward pass, so the optimizer got another gradient than the one "
+        "that the norms are of. To have that one's variance, change .grad after on_before_optimizer_step or "
+        "monitor.step()"
+    )
     PARTED = "the ranks no longer exchange their examples ({}), so each measures only its own"
     UNRESOLVED = "the examples' gradients agree so closely that the variance is below its rounding error"
 
@@ -135,6 +144,11 @@ class Cause(enum.Enum):
     ONE_EXAMPLE = "a step has only one example, and so no variance. Use a larger batch, or accumulate_grad_batches"
 
 
+_SIGNS = {"add": "+", "sub": "-", "rsub": "-", "mul": "*", "div": "/", "pow": "**", "mm": "@", "bmm": "@", "mv": "@"}
+#: The parameter's own name says more than these.
+_USUAL = frozenset({"Addmm", "Mm", "Bmm", "Convolution", "Embedding", "NativeLayerNorm", "Add", "Mul"})
+
+
 class Reason(NamedTuple):
     cause: Cause
     detail: str = ""
@@ -143,7 +157,7 @@ class Reason(NamedTuple):
 
     def __str__(self) -> str:
         sentence = self.cause.value.format(self.detail)
-        return f"in {self.where}, {sentence}" if self.where else sentence
+        return f"in {self.where}, {sentence}" if self.where and self.where not in _USUAL else sentence
 
 
 class Unmeasurable(Exception):
@@ -157,6 +171,14 @@ class Unmeasurable(Exception):
 def operation_name(node_name: str) -> str:
     """The name of an autograd node's operation, such as `Addmm` for `AddmmBackward0`."""
     return re.sub(r"Backward\d*$", "", node_name.rpartition("::")[2])
+
+
+def in_words(operation: str) -> str:
+    """An operator's or an autograd node's name as a user would write it, such as `-` for `Sub`."""
+    if not operation.isidentifier():
+        return operation
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", operation).lower().strip("_")
+    return f"`{_SIGNS.get(name, name.removeprefix('linalg_vector_'))}`"
 
 
 def first_line(error: BaseException) -> str:

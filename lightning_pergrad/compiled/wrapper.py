@@ -113,7 +113,8 @@ class CompiledGraph:
         ((size, counts, marks),), wishes = views, [client.wishes(args) for client in clients]
         measured = tuple(sorted({position for wish in wishes for position in wish.measured}))
         exported = tuple(sorted({position for wish in wishes for position in wish.exported}))
-        details, losses = any(wish.options.details for wish in wishes), any(wish.options.losses for wish in wishes)
+        details = any(wish.options.details for wish in wishes)
+        losses = any(wish.options.losses or wish.options.pooling for wish in wishes)
         options = Options(grads=details, losses=losses, features=any(wish.options.features for wish in wishes))
         request = Request(marks, measured, exported, counts, options)
         if (found := self._bindings.get(key := (request, size, sizes_of(args, self._dynamic)))) is None:

@@ -11,6 +11,7 @@ from lightning_pergrad.engine.forward import ForwardTrace
 from lightning_pergrad.engine.grad_hooks import GradHooks, find_grad_hooks
 from lightning_pergrad.engine.model import MeasuredModel
 from lightning_pergrad.tracing.blocks import BlockHistory
+from lightning_pergrad.tracing.sites import Sites
 
 
 class ModelHistory:
@@ -29,6 +30,7 @@ class ModelHistory:
         self._fused_inference = self._looked_at_inference = False
         self._trace_next, self._is_settled = True, False
         self._writes_to_batch: tuple[int, ...] = ()
+        self.sites = Sites()
 
     @property
     def replays(self) -> bool:

@@ -11,9 +11,11 @@ from torch import Tensor
 from lightning_pergrad.backward.accumulator import ParameterDetails
 from lightning_pergrad.backward.checks import Findings
 from lightning_pergrad.backward.losses import ExampleLosses, count_parts
+from lightning_pergrad.backward.options import Reduction
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.engine.grad_hooks import GradHooks
 from lightning_pergrad.factors.devices import index_of
+from lightning_pergrad.plan.pooling import TargetWeights
 from lightning_pergrad.tracing.attention import ACROSS, MASKED
 from lightning_pergrad.tracing.tracer import Tracer
 
@@ -110,6 +112,16 @@ class BatchResult:
         measured = set(self.names)
         failures = {name: why for each in self.findings for name, why in each.failures().items() if name in measured}
         return dataclasses.replace(self.without(failures, failures), findings=())
+
+    def gradient_over_share(self, reduction: Reduction | None) -> Tensor | int:
+        """The batch's size for a mean and 1 for a sum. Without a `reduction` the graph tells, with no wait."""
+        if reduction is not None:
+            return self.size if reduction == "mean" else 1
+        losses = self.losses
+        if losses.pooling.needs_weights and losses.weights is not None and losses.targets is not None:
+            weights = losses.weights if self.loss_scale is None else losses.weights / self.loss_scale
+            return torch.where(TargetWeights(weights.abs(), losses.targets).make_a_sum(losses.pooling), 1, self.size)
+        return 1 if losses.pooling.is_plain_sum else self.size
 
     def example_sq_norms(self) -> Tensor:
         """The squared norm of each example's whole share, without waiting for the checks. NaN if nothing is covered."""

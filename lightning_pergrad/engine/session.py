@@ -88,6 +88,7 @@ class Session:
             if self.size > 1:  # One example's share is the whole gradient, and needs no tracing.
                 is_bare = not isinstance(self._model.model, torch.nn.Module)
                 trace = self._trace = ForwardTrace(batch, is_bare, history.graphs)
+                trace.tracer.sites = history.sites
                 if history.replays and trace.tracer.anchors_foreign is None:
                     trace.replay_calls(self._run_backward, history.watches, history.checks.audits)
                 trace.declare(own, list if history.graphs.met_compiled_code else self._model.blocks, history.blocks)
@@ -184,8 +185,9 @@ class Session:
     def _hook(self, loss: Tensor, own_call: bool) -> None:
         if (trace := self._trace) is not None:
             known = trace.note(loss)
+            reasons = frozenset(map(self._history.sites.named, known.coupled))
             with trace.tracer.paused():
-                self._coupling, self._read_batch = self._coupling.joined(known.coupled, trace.tracer), known.sampled
+                self._coupling, self._read_batch = self._coupling.joined(reasons, trace.tracer), known.sampled
             self._joins_at_watch = trace.joins()
         root = Root(loss.grad_fn, loss.output_nr)
         with torch_internals.without_dispatch_modes():  # The loss may yet be divided in place.
@@ -321,7 +323,9 @@ class Session:
             known.decline([*known.measured, *trained], known.failure)
         if not self._met_batch:
             known.decline(list(known.measured), Reason(Cause.NO_BATCH))
-        measured = known.names(names)
+        measured, losses = known.names(names), self._losses
+        if self._pass is not None:
+            losses = losses.merged(self._pass.losses.so_far()).merged(self._pass.graph_losses)
         with torch_internals.without_function_modes():
             return BatchResult(
                 size=self.size,
@@ -339,12 +343,14 @@ class Session:
                 read_batch=self._read_batch,
                 grad_hooks=self._grad_hooks,
                 features=self._features,
-                losses=self._losses,
+                losses=losses,
             )
 
     def forget(self, names: Collection[str]) -> None:
         """These parameters' gradients were used or thrown away."""
         self._accumulator.forget(names)
+        if not (self._accumulator.measured or self._accumulator.uncovered):
+            self._losses, self._loss_scale = NO_LOSSES, None
 
     def take(self, names: Collection[str]) -> BatchResult:
         """The result of these parameters, after which the batch's next backward pass is of a new loss."""

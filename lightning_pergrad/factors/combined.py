@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_pergrad.base.torch_internals import hint
 from lightning_pergrad.factors.conv import Conv
 from lightning_pergrad.factors.dense import Dense, RankOne, Summed
-from lightning_pergrad.factors.factor import Factor, add_up
+from lightning_pergrad.factors.factor import Factor, Fusable, add_up
 from lightning_pergrad.factors.outer import Outer
 from lightning_pergrad.factors.scattered import Scattered
 from lightning_pergrad.factors.views import Partitioned, Placed, Scaled
@@ -89,9 +89,14 @@ def _merge(group: list[Factor]) -> Factor:
     if isinstance(first, Conv):
         frames = ([side.unflatten(0, (first.size, -1)) for side in column] for column in columns)
         inputs, grads = (torch.cat(column, 1).flatten(0, 1) for column in frames)
-        return Conv(inputs, grads, first.geometry, first.size)
+        return _as_joined(Conv(inputs, grads, first.geometry, first.size))
     left, right = (torch.cat(column, -2 if isinstance(first, Outer) else 1) for column in columns)
-    return Scattered(left, right, first.height) if isinstance(first, Scattered) else Outer(left, right)
+    return Scattered(left, right, first.height) if isinstance(first, Scattered) else _as_joined(Outer(left, right))
+
+
+def _as_joined(factor: Fusable) -> Factor:
+    factor.is_joined = True
+    return factor
 
 
 def _merge_partitions(group: list[Partitioned]) -> Factor:

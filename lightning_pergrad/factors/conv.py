@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_pergrad.base.torch_internals import hint
 from lightning_pergrad.factors import costs
-from lightning_pergrad.factors.devices import HALF, rates, with_triton
+from lightning_pergrad.factors.devices import HALF, is_for_compiler, rates, with_triton
 from lightning_pergrad.factors.factor import Fusable, add_up, join, spans, sq_lengths, widen
 from lightning_pergrad.factors.outer import Outer, product
 
@@ -127,14 +127,19 @@ class Conv(Fusable):
 
     def by_gram(self, bands: int) -> Tensor:
         """The patches' Gram matrix is the sum of the pixels' Gram matrix shifted by each offset in the kernel."""
-        conv, margins, pieces = self.geometry, _margins(self.geometry.padding), []
+        conv, margins, pieces, diagonals = self.geometry, _margins(self.geometry.padding), [], []
         padded = math.prod([n + 2 * margin for n, margin in zip(self.inputs.shape[2:], conv.padding, strict=True)])
         for examples in spans(self.size, conv.groups * (self.frames * padded) ** 2, self.device):
             inputs, grads = map(self._position_gram, self._of(examples))
             patches = F.pad(inputs, [*margins, 0, 0, *margins])
             for axis in range(len(conv.stride)):
                 patches = self._sum_shifts(patches, axis)
-            pieces.append((patches * grads).flatten(1).sum(1))
+            terms = patches * grads
+            pieces.append(terms.flatten(1).sum(1))
+            if self.device.type == "cpu" and not is_for_compiler():
+                positions = self.frames * self.grads.shape[2:].numel()
+                diagonals.append(terms.reshape(len(terms), -1, positions, positions).diagonal(0, 2, 3).sum((1, 2)))
+        self.diagonal = join(diagonals) if diagonals else None
         return join(pieces).clamp_(min=0)
 
     def _position_gram(self, maps: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from lightning_pergrad.factors.costs import Method
 from lightning_pergrad.factors.devices import has_kernel, is_for_compiler, is_trusted, rates, with_triton
 
 T = TypeVar("T")
+#: Terms whose squares are this many times their sum's would cost a squared norm from Gram matrices its fourth digit.
+_CANCELLING = 1000
 # A float32 norm on a CPU loses digits over millions of terms, so long vectors are summed in runs.
 _RUN = 1 << 12
 # MKL spreads a dot product over enough accumulators for longer ones.
@@ -170,6 +172,10 @@ class Fusable(Factor):
 
     #: The condensed gradients, once `fuse` has formed them.
     known: Tensor | None = None
+    #: Once Gram matrices have given the norms on a CPU or for a compiler: what those would be if no terms cancelled.
+    diagonal: Tensor | None = None
+    #: Whether it joins several uses, which are the likeliest to cancel.
+    is_joined = False
 
     @abstractmethod
     def sizes(self) -> costs.Product:
@@ -207,7 +213,20 @@ class Fusable(Factor):
         if self.known is not None:
             return sq_lengths(self.known)
         choice = self.choice()
-        return self.by_gram(choice.bands) if choice.method is Method.GRAM else sq_lengths(self.formed()[0])
+        if choice.method is Method.GRAM and not self._may_cancel_unseen():
+            norms = self.by_gram(choice.bands)
+            if self.diagonal is None or is_for_compiler() or not (self.diagonal > _CANCELLING * norms).any():
+                return norms
+        return sq_lengths(self.formed()[0])
+
+    def is_doubled(self) -> bool:
+        """Whether Gram matrices are taken in double precision, which survives terms that cancel."""
+        return False
+
+    def _may_cancel_unseen(self) -> bool:
+        """Only a CPU can look at the norms without a wait. Half precision has spoilt such terms already."""
+        is_unseen = self.is_joined and self.device.type != "cpu" and self.tensors()[0].dtype == torch.float32
+        return is_unseen and not self.is_doubled()
 
     def careful_sq_norms(self) -> Tensor | None:
         by_gram = self.known is None and self.choice().method is Method.GRAM

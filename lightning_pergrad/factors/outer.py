@@ -14,6 +14,8 @@ from lightning_pergrad.factors.factor import Fusable, add_up, cut, join, row_nor
 #: Terms that nearly cancel, as in a finite difference, need twice the digits in a Gram matrix. Up to this many
 #: positions they come at no cost worth counting.
 _FEW = 8
+#: On a GPU the same holds of a product that is over before the next kernel has been launched.
+_LITTLE_WORK = 1 << 25
 #: A product with fewer rows than this spends its time reading the other side.
 _BAND = 256
 
@@ -47,9 +49,6 @@ class Outer(Fusable):
     ```
     """
 
-    #: For a compiler, once Gram matrices have given the norms: what those would be if no terms cancelled.
-    diagonal: Tensor | None = None
-
     def __init__(self, left: Tensor, right: Tensor) -> None:
         self.left, self.right, self.device = left, right, left.device
         self.size, *stack, self.positions, self.height = left.shape
@@ -64,7 +63,7 @@ class Outer(Fusable):
     def transposed(self) -> "Outer":
         """The factor of the transposed matrices."""
         flipped = Outer(self.right, self.left)
-        flipped.known = self.known
+        flipped.known, flipped.is_joined = self.known, self.is_joined
         return flipped
 
     def tensors(self) -> tuple[Tensor, ...]:
@@ -100,7 +99,7 @@ class Outer(Fusable):
         return super().sq_norms()
 
     def careful_sq_norms(self) -> Tensor | None:
-        return None if self.positions == 1 or self._is_doubled() else super().careful_sq_norms()
+        return None if self.positions == 1 or self.is_doubled() else super().careful_sq_norms()
 
     def sq_terms(self, alone: bool) -> Tensor:
         return (row_norms(self.left) * row_norms(self.right)).square_().sum()
@@ -120,12 +119,16 @@ class Outer(Fusable):
                 total[:, band] = found[1].view(self.groups, -1, self.width)
         return torch.stack(norms, 1), total
 
-    def _is_doubled(self) -> bool:
-        return hint(self.positions) <= _FEW and self.left.dtype == torch.float32 and self.device.type != "mps"
+    def is_doubled(self) -> bool:
+        if self.left.dtype != torch.float32 or self.device.type == "mps":
+            return False
+        work = hint(self.size * self.groups * self.positions**2 * (self.height + self.width))
+        return hint(self.positions) <= _FEW or (self.device.type == "cuda" and work <= _LITTLE_WORK)
 
     def by_gram(self, bands: int) -> Tensor:
         """`‖LᵀR‖² = ⟨LLᵀ, RRᵀ⟩`."""
-        positions, doubled, pieces = hint(self.positions), self._is_doubled(), []
+        positions, doubled, pieces = hint(self.positions), self.is_doubled(), []
+        looks, diagonals = not doubled and (self.left.is_cpu or is_for_compiler()), list[Tensor]()
         rows = min(math.ceil(positions / bands / 8) * 8, max(8, rates(self.device).chunk // (positions or 1)))
         for examples in spans(self.size, self.groups * positions * min(rows, positions), self.device):
             left, right = self.sides(examples)
@@ -134,10 +137,11 @@ class Outer(Fusable):
             if is_for_compiler() or rows >= positions:
                 terms = widen(product(left, left.mT)).mul_(product(right, right.mT))
                 pieces.append(terms.sum((1, 2)))
-                if is_for_compiler() and not doubled:
-                    self.diagonal = self._over_groups(terms.diagonal(0, 1, 2).sum(1))
+                diagonals += [terms.diagonal(0, 1, 2).sum(1)] if looks else []
             else:
                 pieces.append(add_up(_gram_band(left, right, start, rows) for start in range(0, positions, rows)))
+                diagonals += [(row_norms(left) * row_norms(right)).square_().sum(1)] if looks else []
+        self.diagonal = self._over_groups(join(diagonals)) if looks else None
         # Rounding can take a sum of signed terms just below zero.
         norms = self._over_groups(join(pieces)).clamp_(min=0)
         return norms.float() if doubled else norms

@@ -41,7 +41,7 @@ class PerGradCallback(_EitherCallback, Queries):
         every_n_steps: Measure one optimizer step in this many. By default every step, or every logging step for a
             compiled model that cannot be measured inside its graphs.
         reduction: Whether the loss is a "mean" or a "sum" over the batch's examples, or a "step_mean": a sum
-            that was divided by a count over all the micro-batches of the step.
+            that was divided by a count over all the micro-batches of the step. By default it is read from the loss.
         batch_dim: The dimension along which the batch's tensors have their examples.
         batch_size: The number of examples, or a function of the batch that gives it, where its tensors disagree.
         packed: Whether the examples are the documents of packed rows, as `position_ids` or `cu_seqlens` mark them.
@@ -69,7 +69,7 @@ class PerGradCallback(_EitherCallback, Queries):
         self,
         *,
         every_n_steps: int | None = None,
-        reduction: Reduction = "mean",
+        reduction: Reduction | None = None,
         batch_dim: int = 0,
         batch_size: BatchSize = None,
         packed: bool = False,

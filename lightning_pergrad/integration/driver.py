@@ -33,6 +33,7 @@ class Driver:
         self._tags = {to.prefix(index) + tag for index in range(to.optimizers) for tag in TAGS}
         self.trainer, self.run, self._ids = trainer, run, identity
         self.automatic = trainer.lightning_module.automatic_optimization
+        self._has_later_hook = self.automatic and trainers.has_hook_before_step(trainer)
         self._measuring = self._armed = self._stepped = False
         #: Whether an optimizer stepped in the latest batch, so that the next one begins a step.
         self._fresh = True
@@ -84,6 +85,7 @@ class Driver:
 
     def before_zero_grad(self) -> None:
         if self.automatic:  # The forward pass is over.
+            self._stop_awaiting()
             self.run.pause()
             self.run.restart()
 
@@ -91,9 +93,10 @@ class Driver:
     def _before_backward(self, scale: Callable[..., Tensor], loss: Tensor, *args: Any) -> Tensor:
         """`on_before_backward` would come too late: it gets the loss scaled, by code that is not followed."""
         with self.run.together():
+            self._stop_awaiting()
             if self.run.is_measuring and not self._closures:
                 self.run.pause()
-                self.run.watch(loss, 1 / self.trainer.accumulate_grad_batches if self.automatic else 1.0)
+                self.run.watch(loss, self.trainer.accumulate_grad_batches if self.automatic else None)
         return scale(loss, *args)
 
     def after_backward(self) -> None:
@@ -106,7 +109,10 @@ class Driver:
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         """A closure that runs several times counts once, at the weights that the step starts from."""
-        self._collect(optimizer, repeated=self._stepped if self.automatic else bool(self._closures))
+        repeated = self._stepped if self.automatic else bool(self._closures)
+        self._collect(optimizer, repeated)
+        if self.automatic and self._measuring and self._has_later_hook and not repeated:
+            self.run.await_optimizer(optimizer)
         if self._closures is None:
             self._announced = True
             self.run.resume()
@@ -176,7 +182,12 @@ class Driver:
         trainer = self.trainer
         self.run.commit(logging_step(trainer), trainers.is_due(trainer, trainer.log_every_n_steps))
 
+    def _stop_awaiting(self) -> None:
+        if self._has_later_hook and self._stepped:
+            self.run.stop_awaiting()
+
     def end_batch(self) -> None:
+        self._stop_awaiting()
         self.run.end()
         self._fresh = self._stepped
         if not self.automatic and self.run.ranks.count > 1:

@@ -49,3 +49,10 @@ def destinations(trainer: Any, safeguard: Safeguard, name: str | None) -> Destin
     if trainer.ckpt_path:  # By default it is in <log_dir>/checkpoints.
         resumed_from = formats.split(formats.split(formats.locate(trainer.ckpt_path))[0])[0]
     return Destinations(loggers, log_dir, bool(loggers.all), name, len(trainer.optimizers), resumed_from=resumed_from)
+
+
+def has_hook_before_step(trainer: Any) -> bool:
+    """Whether anything but our callbacks does something in `on_before_optimizer_step`."""
+    hooks = (holder.on_before_optimizer_step for holder in (trainer.lightning_module, *trainer.callbacks))
+    modules = {getattr(hook, "__module__", None) or "" for hook in hooks}
+    return not all(module.startswith(("lightning.", "pytorch_lightning.", "lightning_pergrad.")) for module in modules)

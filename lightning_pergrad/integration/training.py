@@ -47,7 +47,7 @@ class Training(Monitor):
     def __init__(
         self, trainer: Any, callback: object, log_dir: Any, log_every_n_steps: int | None, **settings: Any
     ) -> None:
-        self._trainer, self._callback, self._infers = trainer, callback, "reduction" not in settings
+        self._trainer, self._callback = trainer, callback
         self.reporters = TrainerReporters(trainer)
         loggers: list[Any] = [self.reporters]
         writer, args = self.reporters.writer(), trainer.args
@@ -149,16 +149,15 @@ class Training(Monitor):
     def _backward(self, method: Callable[..., Any], loss: Tensor, *args: Any) -> Any:
         if self._run.is_measuring:
             with self._run.safeguard(MEASURE):
-                watched, reduction = self._as_written(loss)
-                self._run.watch(watched, 1.0, reduction if self._infers else None)
+                watched, divided_as = self._as_written(loss)
+                self._run.watch(watched, None, divided_as)
         return method(loss, *args)
 
     def _as_written(self, loss: Tensor) -> tuple[Tensor, Reduction]:
         """The Trainer divides a micro-batch's mean by their number. A loss that it leaves has been divided already."""
         if isinstance(self._computed, Tensor) and reductions.is_quotient(loss, self._computed):
             return self._computed, "mean"
-        # That is, unless the model takes `num_items_in_batch` and ignores it.
-        return loss, reductions.undivided(reductions.terms_of(loss)) or "step_mean"
+        return loss, "step_mean"
 
     def report(self) -> None:
         """Collective."""

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_pergrad.base import torch_internals
-from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, operation_name
+from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, in_words, operation_name
+from lightning_pergrad.plan.pooling import NO_POOLING, Pooling
 from lightning_pergrad.plan.roles import Role, Roles
 from lightning_pergrad.rules.heads import is_head
 from lightning_pergrad.tracing.owners import Owners, uniform
@@ -45,7 +46,10 @@ _HEAD = "a fused head"
 _WHOLE = frozenset({*FUSED, _HEAD})
 _SUMS = _operations("Sum Mean")
 _RESHAPES = _operations("View UnsafeView ReshapeAlias Squeeze Unsqueeze ToCopy Clone Alias")
-_PRODUCTS = _operations("Mul Div Dot")
+#: These count only where they add up the examples, as an einsum over the batch does.
+_MATRIX_PRODUCTS = _operations("Mm Bmm")
+_PRODUCTS = _operations("Mul Div Dot") | _MATRIX_PRODUCTS
+_TOTALS = _SUMS | _MATRIX_PRODUCTS | {"Dot"}
 #: These are linear but for any operand that needs no gradient.
 _OFFSETS = _operations("Add Sub Rsub")
 _JOINS = _operations("Cat Stack Where")
@@ -53,6 +57,8 @@ _PICKS = _operations("Index IndexSelect MaskedSelect")
 _LINEAR = _operations("Neg Expand T Transpose Permute Slice Select Unbind MaskedFill MaskedScatter NanToNum").union(
     _SUMS, _RESHAPES, _OFFSETS, _JOINS, _PICKS
 )
+#: Ways to leave out some totals. A write into a view hides its operation, so only the terms' sum can vouch for these.
+_MASKS = _operations("Triu Tril Diagonal AsStrided IndexPut Fill") | {"the custom function CopySlices"}
 #: A weighted sum of what these give is a sum over targets. One of anything else is an inner product, as a cosine is.
 _LOSSES = _operations("Abs Pow Log LogSoftmax LogSigmoid Gather Softplus Relu Clamp ClampMin Maximum") | _WHOLE
 #: Whatever divides one of these is no weight: it makes the error a relative one.
@@ -88,6 +94,8 @@ class Fused(NamedTuple):
     is_term: bool
     #: The place of the log-softmax that a class loss reads.
     softmax: int | None
+    #: Whether it pools several examples, by whichever reduction it was called with.
+    pools: bool
 
 
 @dataclass(frozen=True)
@@ -105,6 +113,8 @@ class TermPlan:
     reached: frozenset[int] = frozenset()
     #: The place of each fused head, and whether it gives terms itself.
     heads: tuple[tuple[int, bool], ...] = ()
+    #: Without the fused losses' own reductions.
+    pooling: Pooling = NO_POOLING
 
     def resolved(self, nodes: Sequence[Any], resolve: Callable[[Owners, Sequence[int]], Owners]) -> "TermPlan":
         """See `Analysis.resolved`."""
@@ -142,13 +152,17 @@ def plan_terms(
         search.remainder = Remainder.CONSTANT
     # Elements of several examples are in no term, and must not pass for a remainder.
     is_shared = any(site.owners.shared for site in search.sums) or any(site.owners.shared for site in search.fused)
-    remainder, embedding = (
-        Remainder.NOTHING if is_shared else search.remainder,
-        _embedding(nodes, roles) if roles else None,
+    return TermPlan(
+        sums=tuple(search.sums),
+        fused=tuple(search.fused),
+        targets=tuple(search.targets),
+        remainder=Remainder.NOTHING if is_shared or search.must_add_up else search.remainder,
+        embedding=_embedding(nodes, roles) if roles else None,
+        graphs=frozenset(search.graphs),
+        reached=frozenset(search.reached),
+        heads=tuple(search.heads),
+        pooling=search.pooling,
     )
-    taps = tuple(search.sums), tuple(search.fused), tuple(search.targets)
-    graphs, reached = frozenset(search.graphs), frozenset(search.reached)
-    return TermPlan(*taps, remainder, None, embedding, graphs, reached, tuple(search.heads))
 
 
 def _embedding(nodes: Sequence[Any], roles: Roles) -> tuple[int, Owners] | None:
@@ -189,7 +203,7 @@ class _Search:
         self.fused: list[Fused] = []
         self.heads: list[tuple[int, bool]] = []
         self.targets: list[Tap] = []
-        self.remainder = Remainder.NOTHING
+        self.remainder, self.pooling, self.must_add_up = Remainder.NOTHING, NO_POOLING, False
         self._bound: set[Any] = set()
         self._nodes, self._roles, self._seen = nodes, roles, set[Any]()
         self._places = {node: place for place, node in enumerate(nodes)}
@@ -217,28 +231,51 @@ class _Search:
                 self._add_fused(node, is_term=True)
             elif operation == _HEAD and output == 0:
                 self.heads.append((self._place(node), True))
+                self.pooling = self.pooling.merged(Pooling(summed=True, multiplied=True))
+            elif operation in _MASKS and self._role(node) == Role.POOLED:
+                self.must_add_up = True
+                waiting += [(source, number, (node, k)) for k, source, number in _edges(node)]
             elif (edges := self._linear_edges(node)) is None:
                 self._beyond_reach(node, output, reader)
             else:
+                self._note_factor(operation, Pooling(divisions=1))
                 if operation in _OFFSETS | _JOINS and _has_constant(node):
                     self.remainder = Remainder.CONSTANT
                 for index, source, number in edges:
                     if self._is_free(source):
-                        self.remainder = max(self.remainder, Remainder.PENALTY)
-                    elif (operation in _SUMS or operation == "Dot") and self._is_owned(source, number):
+                        self._add_penalty(source, number)
+                    elif operation in _TOTALS and self._is_owned(source, number):
                         self._add_sum(node, index, source, number)
                     else:
+                        self.pooling = self.pooling.merged(Pooling(multiplied=operation == "Mean"))
                         waiting.append((source, number, (node, index)))
+
+    def _pools(self, node: Any) -> bool:
+        """With one example, whatever gives its term counts as pooling."""
+        return self._roles is None or not self._is_owned(node, 0)
+
+    def _note_factor(self, operation: str, if_divided: Pooling) -> None:
+        if operation in _PRODUCTS:
+            self.pooling = self.pooling.merged(if_divided if operation == "Div" else Pooling(multiplied=True))
+
+    def _add_penalty(self, node: Any, output: int) -> None:
+        """A term that belongs to no example is a penalty only if it is known to have no data in it."""
+        if self._roles is not None and self._role(node) == Role.FREE:
+            record = self._roles.records[self._places[node]]
+            value = record.value(output) if record else None
+            if value is not None and value.foreign:
+                raise Unmeasurable(Cause.LOSS_UNREAD, "one of its terms has data that could not be traced to the batch")
+        self.remainder = max(self.remainder, Remainder.PENALTY)
 
     def _beyond_reach(self, node: Any, output: int, reader: tuple[Any, int] | None) -> None:
         if self._roles is None:  # All of the loss is the one example's.
             self.remainder = Remainder.CONSTANT
             self.targets += [self._tap(*reader, node, output)] if reader else []
         elif all(self._role(source) == Role.POOLED for _, source, _ in _edges(node) if not self._is_free(source)):
-            raise Unmeasurable(Cause.LOSS_UNREAD, f"{_operation(node)} acts on totals over the batch")
+            raise Unmeasurable(Cause.LOSS_UNREAD, f"{in_words(_operation(node))} acts on totals over the batch")
         else:
             raise Unmeasurable(
-                Cause.LOSS_UNREAD, f"{_operation(node)} is neither a sum, a mean nor one of PyTorch's losses"
+                Cause.LOSS_UNREAD, f"{in_words(_operation(node))} is neither a sum, a mean nor one of PyTorch's losses"
             )
 
     def _add_sum(self, node: Any, index: int, source: Any, output: int) -> None:
@@ -246,6 +283,8 @@ class _Search:
             self.remainder = Remainder.CONSTANT
         else:
             self.sums.append(self._tap(node, index, source, output))
+        is_mean = _operation(node) == "Mean" and self._pools(node)
+        self.pooling = self.pooling.merged(Pooling(averaged=is_mean, summed=not is_mean))
         waiting = [(node, index, source, output)]
         for node, index, source, output in waiting:
             if self._role(source) != Role.OWNED:
@@ -265,25 +304,29 @@ class _Search:
             ):
                 self.targets.append(self._tap(node, index, source, output))
             else:
+                if not is_mean:
+                    self._note_factor(operation, Pooling(has_divided_terms=True))
                 waiting += [(source, *edge) for edge in edges]
 
     def _add_fused(self, node: Any, is_term: bool) -> None:
         _, source, output = _edges(node)[0]
         if self._is_free(source):
-            self.remainder = max(self.remainder, Remainder.PENALTY)
+            self._add_penalty(node, 0)
             return
         if self._role(source) != Role.OWNED:
-            raise Unmeasurable(Cause.LOSS_UNREAD, f"the rows that {_operation(node)} reads belong to no one example")
+            raise Unmeasurable(
+                Cause.LOSS_UNREAD, f"the rows that {in_words(_operation(node))} reads belong to no one example"
+            )
         owners = self._owners(source, output)
         while _operation(source) in _RESHAPES:
             source = source.next_functions[0][0]
         softmax = self._place(source) if _operation(source) == "LogSoftmax" else None
-        self.fused.append(Fused(self._place(node), _operation(node), owners, is_term, softmax))
+        self.fused.append(Fused(self._place(node), _operation(node), owners, is_term, softmax, self._pools(node)))
 
     def _linear_edges(self, node: Any) -> list[tuple[int, Any, int]] | None:
         """The edges in which the node is linear, unless it is not."""
         operation, edges = _operation(node), _edges(node)
-        if node in self._stops:
+        if node in self._stops or (operation in _MATRIX_PRODUCTS and self._role(node) != Role.POOLED):
             return None
         if operation not in _PRODUCTS:
             return edges if operation in _LINEAR else None

@@ -61,14 +61,14 @@ class MicroBatch:
         self._finder = RoleFinder(self._batch)
         self._session.listen(self._finder.follow)
 
-    def watch(self, loss: Tensor, factor: float, reduction: Reduction) -> None:
-        """Measure the backward passes through `loss`, which has been multiplied by `factor`."""
+    def watch(self, loss: Tensor, divisor: int | None, divided_as: Reduction) -> None:
+        """Measure the backward passes through `loss`. See `BatchNotes` for the rest."""
         assert self._session is not None
         self._session.watch(loss)
         if self._finder is not None:
             self._examiner.context.roles = self._finder.roles(loss)
         roles, notes = self._examiner.context.roles, self._notes
-        notes.factor, notes.reduction, notes.is_supervised = factor, reduction, bool(roles and roles.targets)
+        notes.divisor, notes.divided_as, notes.is_supervised = divisor, divided_as, bool(roles and roles.targets)
         self.is_watched = True
 
     def record(self, losses: Tensor) -> None:

@@ -26,11 +26,12 @@ from lightning_pergrad.engine.parameters import contents
 from lightning_pergrad.engine.session import Session
 from lightning_pergrad.output.interval import Interval
 from lightning_pergrad.output.reporter import Destinations
-from lightning_pergrad.run import reductions, wrappers
+from lightning_pergrad.run import wrappers
 from lightning_pergrad.run.batch_reader import BatchReader
 from lightning_pergrad.run.cadence import Cadence
 from lightning_pergrad.run.micro_batch import MicroBatch
 from lightning_pergrad.run.progress import Stage, why_idle
+from lightning_pergrad.run.reductions import ReductionReader
 from lightning_pergrad.run.reports import Reports
 from lightning_pergrad.run.selection import Selection
 from lightning_pergrad.run.settings import Settings
@@ -39,7 +40,7 @@ from lightning_pergrad.run.state import RunState
 from lightning_pergrad.run.window import AccumulationWindow, GradNorms
 from lightning_pergrad.samples.evidence import Reader
 from lightning_pergrad.samples.inputs import InputDescriber
-from lightning_pergrad.statistics.entries import BatchNotes, StepEntry
+from lightning_pergrad.statistics.entries import BatchNotes, Change, StepEntry
 from lightning_pergrad.statistics.measurement import coverage_of
 from lightning_pergrad.statistics.ranks import Ranks
 from lightning_pergrad.statistics.step_queue import Commit, Key, StepQueue
@@ -85,8 +86,7 @@ class Run:
         self._current: tuple[Session, MicroBatch] | None = None
         self._collected: dict[Key, StepEntry] = {}
         self._stage, self._commits = Stage.NOTHING, 0
-        #: The losses of the first step.
-        self._watched: list[reductions.Watched] = []
+        self._reductions = ReductionReader(safeguard.warn)
         #: Whether steps have several micro-batches or ranks of coupled examples, whose own norms the noise scale needs.
         self._compares_batches = False
         self._is_empty = self._has_failed = self._has_found_roles = self._has_several_backwards = False
@@ -161,15 +161,12 @@ class Run:
     def _saves_batches(self) -> bool:
         return self._reports.state.saved_batches < self.settings.save_batches
 
-    def watch(self, loss: Tensor, factor: float = 1.0, reduction: Reduction | None = None) -> None:
-        """`loss`, which was multiplied by `factor`, is about to be backpropagated."""
+    def watch(self, loss: Tensor, divisor: int | None = None, divided_as: Reduction = "mean") -> None:
+        """`loss` is about to be backpropagated. See `BatchNotes` for the rest."""
         if self._current is not None:
-            (session, micro), reduction = self._current, reduction or self.settings.reduction
             self._stage = max(self._stage, Stage.LOSS)
             with self.safeguard(MEASURE, self._fail):
-                if not self._commits and reduction == "mean":
-                    self._watched.append(reductions.Watched(reductions.terms_of(loss), session.size, factor))
-                micro.watch(loss, factor, reduction)
+                self._current[1].watch(loss, divisor, divided_as)
 
     def pause(self) -> None:
         """What runs until `resume` is no forward pass, and not worth tracing."""
@@ -201,6 +198,7 @@ class Run:
                 self._window.add_stray(GradNorms(result.names, result.sq_norms[:, 0]))
                 micro.forget(self._selection.tensors)
             self._window.prune()
+            self._window.listen()
             self._has_several_backwards |= session.saw_second_pass
         for error in session.take_errors()[:1]:
             self.safeguard.report(MEASURE, error)
@@ -223,6 +221,21 @@ class Run:
 
     # The way of a step.
 
+    def inspect(self, optimizer: Optimizer) -> None:
+        """`optimizer` is about to step, and `collect` may come only after that."""
+        with self.safeguard(MEASURE, self._fail), torch_internals.measuring():
+            if self._window.pending and (tensors := self._selection.trained_by([optimizer])):
+                self._window.inspect(tensors)
+
+    def await_optimizer(self, optimizer: Optimizer) -> None:
+        """Others' hooks run between `collect` and the optimizer's step. `stop_awaiting` ends that."""
+        self._window.listen_until_used(self._selection.trained_by([optimizer]))
+
+    def stop_awaiting(self) -> None:
+        self._window.stop_listening()
+        if self._window.has_late_passes:
+            self.safeguard.warn(f"the variance is not measured: {Reason(Cause.LATE_PASS)}.", "late pass")
+
     def collect(self, optimizer: Optimizer | None, index: int | None) -> None:
         """`optimizer` steps on the gradients as they are. Without an `index`, they are only forgotten."""
         if self._is_empty:
@@ -231,6 +244,7 @@ class Run:
             tensors = self._selection.trained_by(None if optimizer is None else [optimizer])
             entry = self._window.take(tensors, self._selection.layers, self.steps.ledger)
             if index is not None:
+                self._reductions.settle(index, entry)
                 self._collected[index, [key[0] for key in self._collected].count(index)] = entry
 
     def commit(self, step: int, logs: bool) -> None:
@@ -261,18 +275,18 @@ class Run:
             self._history.checks.read(wait=True)
         if is_first:
             self._introduce(optimizer, entry)
+            if any(each.change() is each.allowed is Change.CLIPPED for each in entry.comparisons):
+                self._console.say(
+                    "pergrad: parts of .grad were reduced after the backward pass. The figures are from before."
+                )
         if not self._compares_batches and (self.ranks.count > 1 or len(entry.batches) > 1):
             # Unequal numbers of targets show only on the host.
             self._compares_batches = any(b.coupling() if logs or is_first else b.coupled for b in entry.batches)
 
     def _introduce(self, optimizer: int, entry: StepEntry) -> None:
-        watched, self._watched = self._watched, []
         if (measurement := self.steps.by_optimizer.get(optimizer)) is None:
             return
         coverage = coverage_of(measurement)
-        is_bent = any(why.cause is Cause.BENT_LOSS for why in coverage.coupled)  # Then it sums no examples.
-        if self.ranks.rank == 0 and not is_bent and (message := reductions.misfit(watched)):
-            self.safeguard.warn(message)
         is_identified = all(batch.is_named for batch in entry.batches)
         self._console.introduce(optimizer, coverage, is_identified, self._reader.why_unknown)
 

@@ -27,7 +27,7 @@ class Settings:
     """See `PerGradCallback`."""
 
     every_n_steps: int | None
-    reduction: Reduction
+    reduction: Reduction | None
     batch_dim: int
     batch_size: BatchSize
     include: Patterns

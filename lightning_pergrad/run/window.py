@@ -21,8 +21,9 @@ from lightning_pergrad.engine.grad_hooks import GradHooks
 from lightning_pergrad.engine.parameters import is_sharded
 from lightning_pergrad.factors.devices import index_of
 from lightning_pergrad.run.micro_batch import MicroBatch
+from lightning_pergrad.run.stray_passes import StrayPasses
 from lightning_pergrad.statistics.coverage import Layers, Names
-from lightning_pergrad.statistics.entries import BatchEntry, NamedNorms, StepEntry
+from lightning_pergrad.statistics.entries import BatchEntry, Change, Comparison, NamedNorms, StepEntry
 from lightning_pergrad.statistics.ledger import Ledger
 
 _LONGEST = 1 << 14
@@ -73,9 +74,13 @@ class AccumulationWindow:
 
     def __init__(self, continuous: bool) -> None:
         self._continuous, self._tensors, self._has_flat_shards = continuous, dict[str, Tensor](), False
+        self._listener = StrayPasses()
+        #: Whether a pass has come after a step was taken from here, but before the optimizer had read `.grad`.
+        self.has_late_passes = False
         self.clear()
 
     def clear(self) -> None:
+        self._listener.stop()
         self.pending: list[MicroBatch] = []
         #: Each gradient as the latest pass left it, and the references that keep those marks true.
         self._marks: dict[str, tuple[int, int]] = {}
@@ -83,6 +88,12 @@ class AccumulationWindow:
         self._totals: GradNorms | None = None
         #: Whatever was in `.grad` without having been measured.
         self._strays: list[GradNorms] = []
+        #: `.grad` after the first of several passes, in which a hook could have changed it.
+        self._first: GradNorms | None = None
+        self._has_stray_pass = False
+        #: What `inspect` found, if `.grad` had been written to: its norms, and what may have been done to them.
+        self._latest: tuple[GradNorms, Change] | None = None
+        self._is_inspected = False
 
     def restart(self) -> None:
         """The gradients are being zeroed, so only a batch that is still on its way can count."""
@@ -96,6 +107,7 @@ class AccumulationWindow:
             self.clear()
             raise RuntimeError(f"{_LONGEST} batches went by without a step. Call monitor.step() after the optimizer's")
         self.pending.append(micro)
+        self._listener.stop()  # What such a pass has left is found before the next one.
         if tensors is not self._tensors:
             self._tensors, self._has_flat_shards = tensors, FlatShard in set(map(type, tensors.values()))
 
@@ -127,17 +139,46 @@ class AccumulationWindow:
         pass
 
     def after_pass(self) -> None:
-        grads = gradients(self._tensors)
+        grads, is_first = gradients(self._tensors), not self._marks
         self._references = list(map(weakref.ref, grads.values()))
         self._marks, self._totals = _marks(grads), GradNorms.of(grads)
+        self._first = self._totals if is_first else self._first
+        self._latest, self._is_inspected = None, False
+
+    def listen(self) -> None:
+        """A batch has had its passes. Any other that comes before the optimizer's step is not measured."""
+        if self._marks and not self._has_flat_shards:
+            ends = next(iter(self._marks)), next(reversed(self._marks))
+            self._listener.listen(self._tensors[name] for name in ends if name in self._tensors)
+
+    def inspect(self, tensors: Mapping[str, Tensor]) -> None:
+        """An optimizer is about to read these parameters' gradients, and may then write to them."""
+        self._has_stray_pass |= self._listener.stop()
+        self._is_inspected, grads = True, gradients(tensors)
+        marks = _marks(grads)
+        if grads and self._totals and not self._has_flat_shards and not marks.items() <= self._marks.items():
+            is_replaced = any(mark[0] != self._marks.get(name, (0,))[0] for name, mark in marks.items())
+            self._latest = GradNorms.of(grads), Change.RESCALED if is_replaced else Change.CLIPPED
+
+    def listen_until_used(self, tensors: Mapping[str, Tensor]) -> None:
+        """These parameters' step has been taken from here, but other hooks run before the optimizer does."""
+        if tensors and not self._has_flat_shards:
+            self._listener.listen([next(iter(tensors.values())), next(reversed(list(tensors.values())))])
+
+    def stop_listening(self) -> None:
+        self.has_late_passes |= self._listener.stop()
 
     def take(self, tensors: dict[str, Tensor], layers: Layers, ledger: Ledger) -> StepEntry:
         """Enter all that is known about these parameters, which an optimizer is about to use or has just used."""
         is_all = tensors is self._tensors
+        if not self._is_inspected:
+            self.inspect(tensors)
         batches = tuple(filter(None, [micro.take(tensors, is_all, ledger) for micro in self.pending]))
-        totals, strays = self._totals or GradNorms.of({}), self._strays
+        totals, strays, first = self._totals or GradNorms.of({}), self._strays, self._first
+        latest, has_stray_pass = self._latest, self._has_stray_pass or self.has_late_passes
+        self._latest, self._is_inspected, self._has_stray_pass = None, False, False
         if is_all:
-            self._marks, self._totals, self._strays = {}, None, []
+            self._marks, self._totals, self._strays, self._first = {}, None, [], None
         else:
             totals, strays = totals.only(tensors), [stray.only(tensors) for stray in strays]
             self._forget(tensors)
@@ -145,16 +186,21 @@ class AccumulationWindow:
         missed = {}
         if batches and len(totals.names) < len(tensors):
             missed = dict.fromkeys(gradients(tensors).keys() - set(totals.names), Reason(Cause.TAKEN))
-        spans = ledger.write({str(number): norms.values for number, norms in enumerate([totals, *strays])})
-        whole, *unknown = (NamedNorms(norms.names, spans[str(n)]) for n, norms in enumerate([totals, *strays]))
+        whole, *unknown = _entered([totals, *strays], ledger)
         copies = tuple(_copies(tensors[name]) for name in totals.names) if layers.sharded else ()
-        why = None
-        if len(batches) == 1 and batches[0].grad_hooks and "sq_totals" in batches[0].spans and not copies:
-            # A hook may have changed `.grad`, so the gradient's norms were taken as it arrived.
-            whole = NamedNorms(batches[0].names, batches[0].spans["sq_totals"])
+        why, comparisons = Reason(Cause.LATE_PASS) if has_stray_pass else None, []
+        if latest is not None:
+            (after,) = _entered([latest[0]], ledger)
+            comparisons.append(Comparison(whole, after, latest[1], Cause.CHANGED_BY_HAND))
+        arrived = _as_arrived(batches[0]) if batches and not copies else None
+        if arrived is not None and len(batches) == 1:
+            whole = arrived
         elif batches and _may_have_changed(batches[-1], totals.names, tensors):
             why = Reason(Cause.CHANGED_IN_BACKWARD)
-        return StepEntry(layers, batches, missed, whole, copies, tuple(unknown), why)
+        elif arrived is not None and first is not None:
+            (after,) = _entered([first], ledger)
+            comparisons.append(Comparison(arrived, after, Change.NONE, Cause.CHANGED_IN_BACKWARD))
+        return StepEntry(layers, batches, missed, whole, copies, tuple(unknown), why, tuple(comparisons))
 
     def _forget(self, names: Collection[str]) -> None:
         if names:
@@ -162,6 +208,18 @@ class AccumulationWindow:
             self._totals = self._totals and self._totals.only(names, inside=False)
             strays = (stray.only(names, inside=False) for stray in self._strays)
             self._strays = [stray for stray in strays if stray.names]
+
+
+def _entered(norms: list[GradNorms], ledger: Ledger) -> list[NamedNorms]:
+    spans = ledger.write({str(number): each.values for number, each in enumerate(norms)})
+    return [NamedNorms(each.names, spans[str(number)]) for number, each in enumerate(norms)]
+
+
+def _as_arrived(batch: BatchEntry) -> NamedNorms | None:
+    """Where a hook may change `.grad`, the gradient's norms were taken on its way there."""
+    return (
+        NamedNorms(batch.names, batch.spans["sq_totals"]) if batch.grad_hooks and "sq_totals" in batch.spans else None
+    )
 
 
 def _may_have_changed(last: BatchEntry, with_grads: Names, tensors: Mapping[str, Tensor]) -> bool:

@@ -4,10 +4,12 @@ Making an entry launches a few copies and does no arithmetic. That is left to th
 """
 
 import dataclasses
+import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.engine.grad_hooks import GradHooks
 from lightning_pergrad.engine.result import BatchResult, Coupling
+from lightning_pergrad.plan.pooling import Pooling
 from lightning_pergrad.plan.terms import Remainder
 from lightning_pergrad.statistics.coverage import Coverage, Layers, Names, extent_of
 from lightning_pergrad.statistics.ledger import Ledger, Span
@@ -36,14 +39,21 @@ class BatchNotes:
     is_confirmed: Callable[[], bool] | None
     #: More values for each example, under the names of their columns.
     columns: dict[str, Tensor]
-    #: How the loss pools the examples, and what it had been multiplied by when it was watched.
-    reduction: Reduction
-    factor: float = 1.0
+    #: How the loss pools the examples. Unless the user has said so, that is filled in when an optimizer steps.
+    reduction: Reduction | None
+    #: What it is taken for if it has been divided, or if the graph does not tell.
+    divided_as: Reduction = "mean"
+    #: What the loop had divided it by when it was watched, if it divides.
+    divisor: int | None = None
     #: Whether the loss reads a part of the batch that the model does not.
     is_supervised: bool = False
     #: The examples that may be shown later, and with `save_batches` a copy of the whole batch.
     excerpt: Any = None
     copy: Any = None
+
+    @property
+    def factor(self) -> float:
+        return 1 / (self.divisor or 1)
 
 
 class BatchEntry(NamedTuple):
@@ -60,6 +70,8 @@ class BatchEntry(NamedTuple):
     coupled: frozenset[Reason]
     grad_hooks: GradHooks
     remainder: Remainder
+    #: Without the loop's own division.
+    pooling: Pooling
     #: Why the graph did not give the examples' losses.
     unread: Reason | None
     classes: int
@@ -104,6 +116,7 @@ class BatchEntry(NamedTuple):
             coupled=result.coupling.certain,
             grad_hooks=result.grad_hooks,
             remainder=losses.remainder,
+            pooling=losses.pooling._replace(divisions=max(0, losses.pooling.divisions - bool(notes.divisor))),
             unread=losses.unreadable or (None if is_read else _UNSEEN),
             classes=losses.classes,
         )
@@ -137,6 +150,40 @@ class NamedNorms(NamedTuple):
     span: Span
 
 
+class Change(enum.IntEnum):
+    """What became of some gradients."""
+
+    NONE = 0
+    #: All by one factor, as in clipping by norm and in undoing a loss scale.
+    RESCALED = 1
+    #: None has grown, as in clipping by value or for each layer.
+    CLIPPED = 2
+    OTHER = 3
+
+
+class Comparison(NamedTuple):
+    """The norms of gradients that may have been changed. If the change is worse than `allowed`, that is the `cause`."""
+
+    before: NamedNorms
+    after: NamedNorms
+    allowed: Change
+    cause: Cause
+
+    def change(self) -> Change:
+        """This waits for the device."""
+        _, old, new = np.intersect1d(self.before.names, self.after.names, True, return_indices=True)
+        before, after = self.before.span.array()[old].astype(float), self.after.span.array()[new].astype(float)
+        if not np.isfinite(before.sum() + after.sum()) or not before.any():
+            return Change.NONE
+        # Half precision rounds each element, and loses a gradient that is tiny beside the others.
+        slack = 0.02 * after + 1e-8 * after.sum()
+        if (np.abs(after - before) <= slack).all():
+            return Change.NONE
+        if (np.abs(after - before * after.sum() / before.sum()) <= slack).all():
+            return Change.RESCALED
+        return Change.CLIPPED if (after <= before + slack).all() else Change.OTHER
+
+
 class StepEntry(NamedTuple):
     """One rank's side of one optimizer step."""
 
@@ -151,10 +198,16 @@ class StepEntry(NamedTuple):
     #: Whatever was in `.grad` without having been measured.
     strays: tuple[NamedNorms, ...]
     no_variance: Reason | None
+    comparisons: tuple[Comparison, ...] = ()
 
     @property
     def size(self) -> int:
         return sum([batch.size for batch in self.batches])
+
+    def why_no_variance(self) -> Reason | None:
+        """This waits for the device if there are comparisons."""
+        causes = (Reason(each.cause) for each in self.comparisons if each.change() > each.allowed)
+        return self.no_variance or next(causes, None)
 
     def example_weight(self, batch: BatchEntry) -> float:
         """An example's share over its gradient, but for the loss scale. Over their sum, this is its weight."""

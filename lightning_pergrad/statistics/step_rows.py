@@ -86,7 +86,7 @@ class StepRow(NamedTuple):
     coupled: frozenset[Reason]
     #: The coarsest precision on the way.
     dtype: torch.dtype
-    reductions: frozenset[str]
+    reductions: frozenset[str | None]
     no_variance: Reason | None
     no_losses: Reason | None
     classes: int
@@ -142,7 +142,7 @@ def read_row(entry: StepEntry, uncovered: Mapping[str, Reason]) -> StepRow:
         coupled=frozenset().union(*(batch.coupling() for batch in counted)),
         dtype=coarsest({batch.dtype for batch in entry.batches}),
         reductions=frozenset([batch.notes.reduction for batch in entry.batches]),
-        no_variance=entry.no_variance,
+        no_variance=entry.why_no_variance(),
         no_losses=next((b.unread for b in counted if b.unread and "recorded" not in b.spans), None),
         classes=max([batch.classes for batch in counted], default=0),
         is_supervised=any(batch.notes.is_supervised or "labels" in batch.spans for batch in counted),

@@ -19,7 +19,10 @@ _FUSED = frozenset(
     {"nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss", "soft_margin_loss"}
     | {"mse_loss", "huber_loss", "smooth_l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
 )
-NOTED = _SUMS | _FUSED
+_PRODUCTS = frozenset({"mm", "bmm"})
+NOTED = _SUMS | _FUSED | _PRODUCTS
+#: A product over the examples with more elements than this is no table of losses, and its operand is not worth a copy.
+_TOTALS = 256
 #: For a sum that pools examples, the dimensions along which its input may be added up at once. For a fused loss whose
 #: targets are not its rows' own, as under mixup, the targets' owners. For any other call of those operators, `None`.
 Note = tuple[int, ...] | Owners | None
@@ -35,6 +38,10 @@ def note_of(call: BoundCall) -> Note:
     if call.name in _FUSED:
         labels = call["target"].owners
         return labels if labels.free or _are_lent(labels, owners) else None
+    if call.name in _PRODUCTS:
+        contracted = source.ndim - 1 if source is call.inputs[0] else source.ndim - 2
+        totals = math.prod(call.inputs[0].shape[:-1]) * call.inputs[1].shape[-1]
+        return () if contracted in owners.dims and torch_internals.hint(totals) <= _TOTALS else None
     reduced = {dim % source.ndim for dim in call.get("dim") or range(source.ndim)} if source.ndim else set()
     if len(reduced) < source.ndim and reduced.isdisjoint(owners.dims):
         return None

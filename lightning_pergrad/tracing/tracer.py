@@ -25,6 +25,7 @@ from lightning_pergrad.tracing.layout import FREE, POOLED, read, write
 from lightning_pergrad.tracing.owners import Owners, forget, in_order, pool
 from lightning_pergrad.tracing.records import NodeRecord, Value, makes
 from lightning_pergrad.tracing.routing import ROUTES
+from lightning_pergrad.tracing.sites import Sites
 from lightning_pergrad.tracing.storages import StorageLabels, has_storage, locate
 from lightning_pergrad.tracing.tokens import Tokens, holds_for_any_documents
 
@@ -116,6 +117,7 @@ class Tracer(TorchDispatchMode):
         #: The totals over the batch's data, which reasons of `Cause.TOKEN_MEAN` refer to by number.
         self.counts: list[Count] = []
         self.addends = Addends()
+        self.sites: Sites | None = None
         self.listener: Callable[[list[Tensor], list[Any]], None] | None = None
         self._replayer: Replayer | None = None
         self._unowned_reads: dict[int, list[Call]] = {}
@@ -378,6 +380,9 @@ class Tracer(TorchDispatchMode):
             if known is not None:
                 known = self._by_token(known, output) if needs_documents else known
                 self.labels[output] = known if torch.is_grad_enabled() else maybe_overwritten(known, name)
+        if self.sites is not None and labels and labels[0] is not None and labels[0].coupled:
+            inherited = frozenset[Reason]().union(*(arg.operand.label.coupled for arg in BoundCall(call).inputs))
+            self.sites.note(labels[0].coupled - inherited, name, bool(needing))
         if name in NOTED:
             self.activity.notes.append(note := note_of(BoundCall(call, tensors)) if needing else None)
             self.addends.keep(note, tensors)

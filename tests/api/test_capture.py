@@ -213,3 +213,17 @@ def test_no_hook_stays_on_a_graph_that_outlives_the_block():
             assert hooks_on(model, loss)
             loss.backward(retain_graph=True)
         assert not hooks_on(model, loss)
+
+
+def test_coupling_is_named_by_the_line_of_code_that_causes_it():
+    def preference_loss(scores):
+        with torch.no_grad():
+            (scores[1:] - scores[:-1]).abs().mean()  # A metric, which couples nothing.
+        return (scores - scores.roll(1, 0)).square().mean()
+
+    layer, x = nn.Linear(3, 1), torch.randn(6, 3)
+    line = preference_loss.__code__.co_firstlineno + 3
+    for _ in range(4):
+        with capture(layer, x) as step:
+            step.backward(preference_loss(layer(x)))
+        assert step.coupled == [f"`-` in preference_loss (test_capture.py:{line}) combines different examples"]

@@ -230,7 +230,9 @@ def test_a_full_disk_does_not_reach_the_trainer_through_the_writer_that_it_share
 
 
 @pytest.mark.parametrize("library", ["torch", "Lightning"])
-def test_a_private_name_that_is_gone_costs_one_warning(library, monkeypatch):
+def test_a_private_name_that_is_gone_costs_one_warning(library, monkeypatch, request):
+    torch_fault.cache_clear()
+    request.addfinalizer(torch_fault.cache_clear)
     owner, listed = (torch_internals, "_PATHS") if library == "torch" else (library_internals, "_OF_A_TRAINER")
     gone = "torch:_C._renamed" if library == "torch" else "fit_loop._renamed"
     monkeypatch.setattr(owner, listed, [*getattr(owner, listed), gone])

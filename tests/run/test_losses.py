@@ -247,10 +247,11 @@ def dice(z, b):
 @pytest.mark.parametrize(
     ("loss", "why"),
     [
-        (dice, "Div acts on totals over the batch"),
-        (lambda z, b: ce(z, b["labels"]) + dice(z, b), "Div acts on totals over the batch"),
-        (lambda z, b: F.mse_loss(z, b["t"]).sqrt(), "Sqrt acts on totals over the batch"),
-        (lambda z, b: (z - b["t"]).norm(), "LinalgVectorNorm is neither a sum"),
+        (dice, "`/` acts on totals over the batch"),
+        (lambda z, b: ce(z, b["labels"]) + dice(z, b), "`/` acts on totals over the batch"),
+        (lambda z, b: F.mse_loss(z, b["t"]).sqrt(), "`sqrt` acts on totals over the batch"),
+        (lambda z, b: ce(z, b["labels"]) + z.exp().sum(0).tril().square().sum(), "`**` acts on totals"),
+        (lambda z, b: (z - b["t"]).norm(), "`norm` is neither a sum"),
     ],
 )
 def test_a_loss_that_cannot_be_split_is_named_once_and_gives_no_numbers(loss, why, capsys):
@@ -260,6 +261,26 @@ def test_a_loss_that_cannot_be_split_is_named_once_and_gives_no_numbers(loss, wh
         assert np.isnan(table_of(last).examples.losses).all()
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "ranked by their gradient's norm" in line]
     assert why in line
+
+
+def test_a_term_whose_rows_are_lost_gives_no_losses():
+    net = nn.Linear(4, C)
+
+    def loss(z, b):
+        return ce(z, b["labels"]) + net(torch.from_numpy(b["x"].numpy().copy())).square().mean()
+
+    ((last, _, _),) = measure(net, [make_batch(4)], loss)
+    assert last.losses.isnan().all()
+
+
+@pytest.mark.parametrize("without_diagonal", [lambda pairs: pairs.fill_diagonal_(0), lambda p: p.triu(1) + p.tril(-1)])
+def test_totals_that_an_einsum_takes_over_the_batch_may_be_masked(without_diagonal):
+    def loss(z, _):
+        pairs = -torch.einsum("btd,bsd->ts", z.detach().softmax(-1), z.log_softmax(-1))
+        return without_diagonal(pairs).sum() / len(z)
+
+    for last, z, _ in measure(nn.Linear(4, C), [make_batch(4) for _ in range(5)] + [make_batch(3)], loss):
+        torch.testing.assert_close(last.losses, torch.stack([loss(row, None) for row in z.split(1)]))
 
 
 def test_terms_that_do_not_add_up_are_withheld():

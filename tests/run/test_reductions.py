@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_pergrad import Monitor, PerGradCallback, capture
 from lightning_pergrad.statistics.step_table import build_table
 from tests import oracle
-from tests.training import Task, dataset, fit, loader, losses, network
+from tests.training import Task, assert_steps_match, dataset, fit, loader, losses, network
 
 
 def step(net, batches, loss, **options):
@@ -71,45 +71,104 @@ def each(out, y):
     return F.cross_entropy(out, y, reduction="none")
 
 
+def kept(out):
+    """A mask that follows from each row alone."""
+    return (out.detach() * 1000).floor() % 4 > 0
+
+
+#: The loss of a micro-batch, and its reduction.
 LOSSES = {
     "a fused sum": (summed, "sum"),
     "a sum": (lambda out, y: each(out, y).sum(), "sum"),
     "half the squares": (lambda out, y: 0.5 * out.square().sum(), "sum"),
-    "two sums": (lambda out, y: F.mse_loss(out, out.detach() * 0, reduction="sum") - out.sum(), "sum"),
-    "over the step's examples": (lambda out, y: out[:, :2].square().sum() / 12, "step_mean"),
-    "over the step's elements": (lambda out, y: out.square().sum() / torch.tensor(36), "step_mean"),
-    "over the step's targets": (lambda out, y: summed(out, y) * (1 / 12), "step_mean"),
-    "a mean": (F.cross_entropy, None),
-    "a sum over its size": (lambda out, y: summed(out, y) / len(y), None),
-    "a sum over its elements": (lambda out, y: out.square().sum() / out.numel(), None),
-    "divided first": (lambda out, y: (each(out, y) / len(y)).sum(), None),
-    "a sum of means": (lambda out, y: out.square().mean(0).sum(), None),
-    "a mean and a sum": (lambda out, y: F.cross_entropy(out, y) + out.sum(), None),
-    "a sum of pooled values": (lambda out, y: (out.T @ out).repeat(4, 1).square().sum(), None),
-    "in a checkpoint": (lambda out, y: checkpoint(lambda o: summed(o, y) / len(y), out, use_reentrant=False), None),
+    "the squares over two": (lambda out, y: out.square().sum() / 2, "sum"),
+    "two sums": (lambda out, y: F.mse_loss(out, out.detach() * 0, reduction="sum") - out.exp().sum(), "sum"),
+    "a sum under a mask": (lambda out, y: (out.square() * kept(out)).sum(), "sum"),
+    "a sum of picked elements": (lambda out, y: out.square()[kept(out)].sum(), "sum"),
+    "a weighted sum": (lambda out, y: (each(out, y) * (1 + y)).sum(), "sum"),
+    "a sum of each example's mean": (lambda out, y: out.square().mean(1).sum(), "sum"),
+    "a sum in a loop": (lambda out, y: sum(F.cross_entropy(*row) for row in zip(out, y, strict=True)), "sum"),
+    "a mean": (F.cross_entropy, "mean"),
+    "a hundred means": (lambda out, y: 100 * F.cross_entropy(out, y), "mean"),
+    "a mean of each example's sum": (lambda out, y: out.square().sum(1).mean(), "mean"),
+    "a sum over its size": (lambda out, y: summed(out, y) / len(y), "mean"),
+    "five sums over their size": (lambda out, y: 5 * summed(out, y) / len(y), "mean"),
+    "a sum times its inverse size": (lambda out, y: summed(out, y) * (1 / len(y)), "mean"),
+    "a sum over its elements": (lambda out, y: out.square().sum() / out.numel(), "mean"),
+    "divided first": (lambda out, y: (each(out, y) / len(y)).sum(), "mean"),
+    "weights that sum to one": (lambda out, y: each(out, y) @ torch.full_like(out[:, 0], 1 / len(y)), "mean"),
+    "a sum of means": (lambda out, y: out.square().mean(0).sum(), "mean"),
+    "in a checkpoint": (lambda out, y: checkpoint(lambda o: summed(o, y) / len(y), out, use_reentrant=False), "mean"),
 }
 
 
-def advice(caught):
-    return [str(w.message).rpartition("=")[2].strip("'.") for w in caught if "Pass reduction" in str(w.message)]
+def own_norms(net, x, y, loss):
+    """The loss of a batch of one is the example's own, under a mean and under a sum."""
+    rows = list(zip(x.split(1), y.split(1), strict=True))
+    grads = oracle.per_example(net, (x, y), lambda net, *_: [loss(net(a), b) for a, b in rows])
+    return oracle.flat(grads).norm(dim=1)
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_that_is_no_mean_is_named_and_no_other(name):
-    loss, fitting = LOSSES[name]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        step(network().double(), split([4, 4, 4])[0], loss)
-        step(network().double(), split([4, 4, 4])[0], loss, reduction=fitting or "mean")
-    assert advice(caught) == [fitting] * bool(fitting)
+def test_the_reduction_is_read_from_the_loss(name):
+    (loss, reduction), net, (batches, x, y) = LOSSES[name], network().double(), split([4, 4, 2])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        last = step(net, batches, loss)
+    oracle.assert_close(last.norms, own_norms(net, x, y, loss), 1e-9)
+    assert last.variance == pytest.approx(step(net, batches, loss, reduction=reduction).variance)
+    for _ in range(3):
+        with capture(net, (x, y)) as measured:
+            measured.backward(loss(net(x), y))
+        oracle.assert_close(measured.norms, own_norms(net, x, y, loss), 1e-9)
+
+
+@pytest.mark.parametrize("sizes", [[4, 4, 4], [1] * 12])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda out, y, count: out[:, :2].square().sum() / count,
+        lambda out, y, count: out.square().sum() / torch.tensor(3 * count),
+        lambda out, y, count: summed(out, y) * (1 / count),
+    ],
+)
+def test_a_sum_over_the_count_of_the_whole_step_is_read_as_such(loss, sizes):
+    net, (batches, x, y) = network().double(), split(sizes)
+    last = step(net, batches, lambda out, y: loss(out, y, 12))
+    oracle.assert_close(last.norms, own_norms(net, x, y, lambda out, y: loss(out, y, 1)), 1e-9)
+
+
+def test_a_reduction_that_is_given_decides():
+    net, (batches, x, y) = network().double(), split([4])
+    oracle.assert_close(step(net, batches, summed, reduction="mean").norms, 4 * own_norms(net, x, y, summed), 1e-9)
+
+
+def test_a_sum_over_an_unknown_divisor_is_named():
+    with pytest.warns(UserWarning, match="pass reduction='sum'"):
+        step(network().double(), split([24])[0], lambda out, y: summed(out, y) / 1.3)
+
+
+def test_a_layers_norms_within_the_pass_know_of_a_sum():
+    net, (_, x, y), seen = network().double(), split([4]), []
+    with capture(net, (x, y), on_layer=lambda _, results: seen.append(results.norms)) as measured:
+        measured.backward(0.5 * summed(net(x), y))
+    oracle.assert_close(torch.stack(seen).norm(dim=0), 0.5 * own_norms(net, x, y, summed), 1e-9)
+
+
+@pytest.mark.parametrize("name", ["a sum under a mask", "a sum over its size"])
+def test_the_reduction_of_a_compiled_loss_is_read(name):
+    net, (_, x, y), (loss, _) = network().double(), split([4]), LOSSES[name]
+    compiled = torch.compile(lambda x, y: loss(net(x), y), backend="aot_eager")
+    for _ in range(3):
+        with capture(net, (x, y)) as measured:
+            measured.backward(compiled(x, y))
+    oracle.assert_close(measured.norms, own_norms(net, x, y, loss), 1e-9)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_under_a_trainer_the_notice_comes_once(reduction):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fit(Task(reduction=reduction), loader(64), accumulate_grad_batches=4)
-    assert advice(caught) == ["sum"] * (reduction == "sum")
+def test_a_trainers_own_division_does_not_hide_a_sum(reduction):
+    task = Task(reduction=reduction)
+    assert_steps_match(task, fit(task, loader(60), accumulate_grad_batches=4))
 
 
 def test_one_batch_has_no_step_to_be_divided_by():
