@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.backward.checks import Checker, Findings
+from lightning_pergrad.backward.gradient_sketches import Sketcher
 from lightning_pergrad.backward.named_rows import NamedRows, write_sq_norms
 from lightning_pergrad.backward.options import Options, in_bytes
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, first_line
 from lightning_pergrad.base.torch_internals import hint
-from lightning_pergrad.factors import Dense, Factor, Scattered, combine, devices, squared_norm
+from lightning_pergrad.factors import Dense, Factor, Scattered, Summed, combine, devices, squared_norm
 from lightning_pergrad.factors.factor import Held, join
 
 #: Without notice of a second backward pass, factors are kept for one only up to this size.
@@ -67,6 +68,7 @@ class NormAccumulator:
         self._unread_grads: dict[str, Tensor] = {}
         self._condensed: dict[str, Tensor] = {}
         self._condensed_bytes = 0
+        self.sketcher = None if options.projection is None else Sketcher(options.projection, self.blame)
 
     def keep(self, names: Iterable[str]) -> None:
         """Another pass is likely to reach these parameters, and will need this one's factors."""
@@ -142,6 +144,8 @@ class NormAccumulator:
         else:
             self._due.add(name)
             self._put_off(name, gradient)
+            if self.sketcher is not None:
+                self.sketcher.add_later(name, gradient[None])
             self.spare([name], [gradient], lambda _: _whole(gradient))
 
     def _needs_only_norms(self, name: str) -> bool:
@@ -155,6 +159,12 @@ class NormAccumulator:
             self.add_norms([name], [factor.sq_norms()])
         else:
             self._put_off(name, condensed)
+        if self.sketcher is not None:
+            own = to_parameter(factor)
+            if isinstance(own, Summed) and condensed is not None:  # Those are its gradients.
+                self.sketcher.add_later(name, condensed)
+            else:
+                self.sketcher.add((name,), own)
         if factor.lasting and self.has_room:
             self.spare([name], factor.tensors(), lambda _: to_parameter(factor))
 
@@ -169,6 +179,8 @@ class NormAccumulator:
         condensed, self._condensed, self._condensed_bytes = self._condensed, {}, 0
         if condensed:
             write_sq_norms(self.norms, condensed)
+        if self.sketcher is not None:
+            self.sketcher.flush()
 
     def add(self, name: str, factor: Factor, uses: Sequence[Factor] = ()) -> None:
         """Record the sum of all `uses` of a parameter in one pass."""
@@ -185,6 +197,8 @@ class NormAccumulator:
             factor = _as_dense(factor)
         if is_checked:
             self.checker.expect(name, factor, uses or [factor])
+        if self.sketcher is not None:
+            self.sketcher.add((name,), factor)
         if name in self.measured:
             factor = combine([self._take_kept(name), factor])
         self.measured[name] = None
@@ -281,6 +295,8 @@ class NormAccumulator:
                 del table[name]
         self.repeated.difference_update(names)
         self.checker.forget(names)
+        if self.sketcher is not None:
+            self.sketcher.forget(names)
         self.findings = [each.without(names) for each in self.findings]
 
     def release(self) -> None:

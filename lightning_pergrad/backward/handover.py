@@ -26,6 +26,8 @@ class GraphResults(NamedTuple):
     by_gram: tuple[int, ...]
     #: A row of squared norms for each of the former, then a row of `Outer.diagonal` for each of the latter.
     table: Tensor | None
+    #: If they were asked for, the sketches of the former's gradients, `[len(reduced), size, ·]`.
+    sketches: Tensor | None
     factors: Mapping[int, Factor]
     losses: ExampleLosses
     features: Tensor | None
@@ -90,6 +92,8 @@ class Handover:
             table = self.unpack(outline.table)
             accumulator.expect(spare, outline.dtype)
             accumulator.add_norms(names, [table[: len(names)].flatten()])
+            if accumulator.sketcher is not None and outline.sketches is not None:
+                accumulator.sketcher.add_sketches(tuple(names), self.unpack(outline.sketches))
             held = [name for name, factor in spare.items() if factor is not None]
             accumulator.spare(held, self._tensors, lambda name: self.unpack(spare[name]))
             for diagonal, position in enumerate(outline.by_gram if checks else (), len(names)):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from lightning_pergrad.backward.gradient_sketches import Projection
+
 Reduction = Literal["mean", "sum", "step_mean"]
 DEFAULT_MAX_BYTES = 1 << 30
 
@@ -51,6 +53,8 @@ class Options:
     pooling: bool = False
     #: Sketch what the last layer sees of each example.
     features: bool = False
+    #: Sketch each example's gradient by this map.
+    projection: Projection | None = None
 
     @property
     def details(self) -> bool:

@@ -104,6 +104,10 @@ class LikeUses:
         except Exception as error:
             accumulator.decline(names, accumulator.blame(error, uses.group.sites[0].name))
             return
+        if accumulator.sketcher is not None:
+            by_input = zip(*uses.group.parameters, strict=True)
+            for own, given, factor in zip(by_input, uses.group.inputs, factors, strict=True):
+                accumulator.sketcher.add(own, given.to_parameter(factor))
         if accumulator.has_room:
             held = [tensor for factor in factors for tensor in factor.tensors()]
             accumulator.spare(names, held, functools.partial(factor_of, uses.group, factors))

@@ -19,6 +19,10 @@ class FlatShard:
         self.replicas = torch.distributed.get_world_size() // (handle.world_size if handle.uses_sharded_strategy else 1)
         self.device: torch.device = handle.device
 
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._flat._shapes[self._index])
+
     def numel(self) -> int:
         return int(self._flat._numels[self._index])
 

@@ -1,11 +1,13 @@
 """A variant at one set of sizes: calling it, and telling a tracer what it has done."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_pergrad.backward.gradient_sketches import Projection
 from lightning_pergrad.backward.handover import GraphCall
 from lightning_pergrad.base import dynamo_internals
 from lightning_pergrad.compiled import parcel, symbols
@@ -29,15 +31,19 @@ class Binding:
         """`None` if the variant does not hold at the sizes of `args`."""
         return None if (values := variant.values_at(size, args)) is None else cls(variant, values)
 
-    @property
-    def function(self) -> Callable[..., Any] | None:
+    def function(self, projection: Projection | None) -> Callable[..., Any] | None:
         """Takes the graph's own inputs. `None` if the user's graph will do."""
-        return None if self.variant.function is None else self._call
+        variant, tables = self.variant, []
+        if variant.function is None:
+            return None
+        if projection is not None and variant.table_device is not None:
+            tables.append(projection.table(variant.request.table_rows, variant.table_device))
+        return functools.partial(self._call, tables)
 
-    def _call(self, *args: Any) -> Any:
+    def _call(self, tables: list[Tensor], *args: Any) -> Any:
         for sink in self._sinks:  # A pass that was not measured has left its results here.
             sink.grad = None
-        return self.variant.function(*args, *self._sinks)  # type: ignore[misc]
+        return self.variant.function(*args, *self._sinks, *tables)  # type: ignore[misc]
 
     def _size(self, size: Any) -> int:
         if type(size) is int:

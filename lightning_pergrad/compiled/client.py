@@ -50,12 +50,12 @@ class GraphClient:
         model: Any,
         name_inputs: Callable[[Sequence[Any]], list[str | None]],
     ) -> None:
-        self._history, self._options, self._model, self._name_inputs = history, options, model, name_inputs
+        self._history, self.options, self._model, self._name_inputs = history, options, model, name_inputs
         self._seen: set[str] = set()
         self._work = self._eager_work = 0
 
     def wishes(self, args: Sequence[Any]) -> Wishes:
-        history, options = self._history, self._options
+        history, options = self._history, self.options
         if not torch.is_grad_enabled():
             return Wishes((), (), options)
         names = {

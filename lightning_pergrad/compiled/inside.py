@@ -62,7 +62,15 @@ class _BatchSize(torch.SymInt):
 class InnerPass:
     """Runs `module` under a tracer of its own, and plans the backward pass from its outputs to its inputs."""
 
-    def __init__(self, module: torch.fx.GraphModule, request: Request, size: int, inputs: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        module: torch.fx.GraphModule,
+        request: Request,
+        size: int,
+        inputs: Sequence[Any],
+        table: Tensor | None = None,
+    ) -> None:
+        self._table, self._shapes = table, {str(position): inputs[position].shape for position in request.measured}
         self._request, self._tracer, self._size = request, Tracer(size), _size_of(request, inputs, size)
         tracer, marks = self._tracer, dict(request.marks)
         tracer.follows_fakes = True
@@ -172,7 +180,9 @@ class InnerPass:
         """Put the hooks on the graph's nodes."""
         plan = self._analysis.plan
         exported = {str(position) for position in (*self._request.exported, *self._derived)}
-        self._collector = Collector(self._size, self._request, exported.union(map(str, plan.behind_custom_code)))
+        self._collector = Collector(
+            self._size, self._request, exported.union(map(str, plan.behind_custom_code)), self._table, self._shapes
+        )
         maker = FactorMaker(self._size, fallback=False, peeking=peeking)
         marks = (mark for mark in self.effect.outputs if mark is not None)
         if any(Reason(Cause.SHARED_NOISE) in mark.coupled for mark in marks):
@@ -208,6 +218,7 @@ class InnerPass:
             reduced=tuple(map(int, collector.sq_norms)),
             by_gram=tuple(map(int, diagonals)),
             table=torch.stack(rows) if rows else None,
+            sketches=torch.stack(list(collector.sketches.values())) if collector.sketches else None,
             factors={int(name): factor for name, factor in factors.items()},
             losses=self._pass.losses.close(),
             features=self._pass.features,
@@ -243,8 +254,10 @@ class _Collect(torch.autograd.Function):
 def measured(module: torch.fx.GraphModule, request: Request, size: int, count: int, *inputs: Any) -> list[Any]:
     """The graph's outputs for its `count` inputs, the parts of its counts, and with sinks one more output."""
     passes: list[InnerPass] = []
-    token = [_Collect.apply(passes, *inputs[count:])] if inputs[count:] else []
-    passes.append(inner := InnerPass(module, request, size, inputs[:count]))
+    sinks = list(inputs[count:])
+    table = sinks.pop() if request.table_rows else None
+    token = [_Collect.apply(passes, *sinks)] if sinks else []
+    passes.append(inner := InnerPass(module, request, size, inputs[:count], table))
     if token:
         inner.start()
     return [*inner.outputs, *inner.counts, *token]

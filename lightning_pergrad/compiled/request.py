@@ -73,3 +73,5 @@ class Request(NamedTuple):
     #: How many counts the step has taken so far.
     counts: int
     options: Options
+    #: If gradients are to be sketched, the rows of the projection's table, which is then the graph's last input.
+    table_rows: int = 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.backward import sketches
+from lightning_pergrad.backward.gradient_sketches import SIDE
 from lightning_pergrad.backward.sandbox import streams_rewound
 from lightning_pergrad.base import dynamo_internals
 from lightning_pergrad.base.reasons import Cause, Unmeasurable, first_line
@@ -37,6 +38,7 @@ class Variant:
         self._devices = {arg.device for arg in args if isinstance(arg, Tensor)}
         for device in self._devices if request.options.features else ():
             sketches.signs(device)  # It is cached, and must not be made as a fake.
+        self.table_device = args[request.measured[0]].device if request.table_rows else None
         self.effect, self.parcel, self._is_any_batch = self._rehearse(self._symbols, size, args, inside.rehearse)
         #: Takes the graph's inputs and the sinks. `None` if the user's own graph will do.
         self.function: Callable[..., Any] | None = None
@@ -54,7 +56,7 @@ class Variant:
                 stand_ins.faking(),
                 devices.for_compiler(),
             ):
-                inner = InnerPass(self.module, self.request, size, fakes)
+                inner = InnerPass(self.module, self.request, size, fakes, *self._tables())
                 found = backward(inner)
         except Unmeasurable:
             raise
@@ -65,26 +67,33 @@ class Variant:
             raise Unmeasurable(Cause.NOT_FAKE, "it writes to inputs that share memory")
         return inner.effect, found, inner.has_symbolic_size
 
+    def _tables(self) -> list[Tensor]:
+        """While faking, a stand-in for the projection's table, if the graph takes one."""
+        shape, device = (2, self.request.table_rows, SIDE), self.table_device
+        return [] if device is None else [torch.empty(shape, dtype=torch.float32, device=device)]
+
     def compile(self, backend: Callable[..., Any]) -> None:
         """Have the user's backend compile both passes now, so that neither can fail later."""
         if self.parcel is None and not self.effect.counts:
             return
         inputs = self._symbols.fakes()
         count, sinks = len(inputs), self._symbols.sinks(self.parcel.tensors if self.parcel else ())
+        with self._symbols.faking():
+            tables = self._tables()
 
         # No cache can hash a call of this closure, so none keeps the graph. Inductor's own goes by the operators.
         def measured(*inputs: Any) -> list[Any]:
             return inside.measured(self.module, self.request, self._size, count, *inputs)
 
         outputs = len(self.effect.outputs) + self.effect.counts + bool(sinks)
-        module = dynamo_internals.graph_of_one_call(measured, self.module, len(sinks), outputs)
+        module = dynamo_internals.graph_of_one_call(measured, self.module, len(sinks), len(tables), outputs)
         with (
             streams_rewound(self._devices),
             dynamo_internals.compiling(),
             self._symbols.compiling(),
             devices.for_compiler(),
         ):
-            self.function = backend(module, [*inputs, *sinks])
+            self.function = backend(module, [*inputs, *sinks, *tables])
 
     def values_at(self, size: int, args: Sequence[Any]) -> dict[Any, int] | None:
         """What each symbol is at the sizes of `args`, if this variant holds there."""

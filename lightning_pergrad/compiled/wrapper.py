@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pergrad.backward.gradient_sketches import Projection, rows_needed
 from lightning_pergrad.backward.options import Options
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import contain, surround
@@ -64,7 +65,7 @@ class CompiledGraph:
             for client in clients:
                 client.count(self._work, found if isinstance(found, Reason) else None)
             if isinstance(found, Binding):
-                function, count = found.function or self._plain, len(found.variant.effect.outputs)
+                function, count = found.function(_projection(clients)) or self._plain, len(found.variant.effect.outputs)
                 edges, outputs = found.edges_before(args), list[Any]()
 
                 def measuring(*args: Any) -> Any:
@@ -116,7 +117,8 @@ class CompiledGraph:
         details = any(wish.options.details for wish in wishes)
         losses = any(wish.options.losses or wish.options.pooling for wish in wishes)
         options = Options(grads=details, losses=losses, features=any(wish.options.features for wish in wishes))
-        request = Request(marks, measured, exported, counts, options)
+        rows = rows_needed(tuple([args[k].shape for k in measured])) if measured and _projection(clients) else 0
+        request = Request(marks, measured, exported, counts, options, rows)
         if (found := self._bindings.get(key := (request, size, sizes_of(args, self._dynamic)))) is None:
             if len(self._bindings) >= _MAX_BINDINGS:
                 self._bindings.clear()
@@ -144,6 +146,12 @@ class CompiledGraph:
             raise
         self._variants.append(variant)
         return Binding.of(variant, size, args) or self._last_refusal
+
+
+def _projection(clients: list[GraphClient]) -> Projection | None:
+    """A graph can sketch by one, so several measurements get none unless theirs are alike."""
+    found = {each.number: each for client in clients if (each := client.options.projection) is not None}
+    return found.popitem()[1] if len(found) == 1 else None
 
 
 def _is_steady(mark: Mark, size: int) -> bool:

@@ -84,6 +84,8 @@ class BatchResult:
     grad_hooks: GradHooks
     #: With `Options.features`, a sketch of the last layer's input, `[size, k]`.
     features: Tensor | None
+    #: With `Options.projection`, a sketch of each example's share, `[size, k]`.
+    sketches: Tensor | None
     losses: ExampleLosses
 
     def __bool__(self) -> bool:
@@ -101,6 +103,7 @@ class BatchResult:
             names=tuple(self.names[row] for row in rows),
             sq_norms=self.sq_norms.index_select(0, index),
             sq_totals=None if self.sq_totals is None else self.sq_totals.index_select(0, index),
+            sketches=None,
             uncovered=uncovered,
             slow={name: operations for name, operations in self.slow.items() if name not in names},
         )

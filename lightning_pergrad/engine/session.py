@@ -344,6 +344,7 @@ class Session:
                 grad_hooks=self._grad_hooks,
                 features=self._features,
                 losses=losses,
+                sketches=None if known.sketcher is None else known.sketcher.total(measured),
             )
 
     def forget(self, names: Collection[str]) -> None:

@@ -130,12 +130,16 @@ class Partitioned(Factor):
         places = [members[own] - start for members, own in zip(self.members, ranges, strict=True)]
         return self._in_order(pieces, places, stop - start)
 
+    def by_example(self, pieces: list[Tensor]) -> Tensor:
+        """From a result of each part, one with a row for each example."""
+        return self._in_order(pieces, self.members, self.size)
+
     def sq_norms(self) -> Tensor:
-        return self._in_order([part.sq_norms() for part in self.parts], self.members, self.size)
+        return self.by_example([part.sq_norms() for part in self.parts])
 
     def careful_sq_norms(self) -> Tensor | None:
         found = ((part, part.careful_sq_norms()) for part in self.parts)
-        return self._in_order([part.sq_norms() if x is None else x for part, x in found], self.members, self.size)
+        return self.by_example([part.sq_norms() if x is None else x for part, x in found])
 
     def total(self) -> Tensor:
         return add_up(part.total() for part in self.parts)

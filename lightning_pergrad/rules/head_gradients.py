@@ -151,6 +151,10 @@ class HeadGradients(Factor):
         for band in _bands(self._head, rows.targets.numel()):
             yield Outer(_errors(self._head, rows, band).to(inputs.dtype), inputs)
 
+    def bands(self) -> Iterator[Outer]:
+        """The factors of the weight's rows, a band at a time from the first."""
+        return self._outers(self._of(np.arange(self.size)))
+
     def _formed(self, rows: _Rows) -> Tensor:
         """A head that is padded beyond the vocabulary has no gradient there."""
         gradients, start = rows.masses.new_zeros(len(rows.hidden), self.numel), 0
