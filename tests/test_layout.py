@@ -10,8 +10,6 @@ SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in so
 ORDER = ["base", "tracing", "batch", "factors", "rules", "plan", "backward", "compiled", "engine"]
 ORDER += ["statistics", "samples", "output", "dashboard", "results", "run", "api", "integration"]
 ORDER += ["huggingface", "demo", "cli", "__init__", "__main__"]
-#: These still use private names of other libraries.
-WITH_PRIVATE_NAMES = ("backward", "rules")
 #: Public, in spite of the underscore.
 OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
 
@@ -59,8 +57,7 @@ def test_no_two_files_share_a_name():
 
 
 def test_no_two_classes_share_a_name():
-    found = repeated((node.name.lstrip("_"), path) for path, node in nodes(ast.ClassDef))
-    assert found.keys() <= {"Effect", "Product"}
+    assert repeated((node.name.lstrip("_"), path) for path, node in nodes(ast.ClassDef)) == {}
 
 
 def test_private_names_of_other_libraries_are_used_in_one_place():
@@ -84,6 +81,6 @@ def test_private_names_of_other_libraries_are_used_in_one_place():
         f"{path}: {name}"
         for path, name in used
         if is_private(name) and name not in own[part_of(path)] | OF_NAMED_TUPLES
-        if not path.match("base/*_internals.py") and part_of(path) not in WITH_PRIVATE_NAMES
+        if not path.match("base/*_internals.py")
     }
     assert sorted(wrong) == []

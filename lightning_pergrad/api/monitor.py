@@ -136,9 +136,9 @@ class Monitor(Queries):
             raise
         finally:
             self._capturing = False
-        if self._run.is_measuring and self._hook is None:
-            self._hook = register_optimizer_step_pre_hook(functools.partial(_inspect, weakref.ref(self._run)))
         with self._run.together():
+            if self._run.is_measuring and self._hook is None:
+                self._hook = register_optimizer_step_pre_hook(functools.partial(_inspect, weakref.ref(self._run)))
             self._run.end()
 
     def _unhook(self) -> None:

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_pergrad.base import torch_internals
-from lightning_pergrad.base.torch_internals import hint
+from lightning_pergrad.base.torch_internals import TorchDispatchMode, hint
 from lightning_pergrad.factors import Conv, Factor, Outer, devices
 from lightning_pergrad.factors.factor import wide_dtype
 from lightning_pergrad.factors.outer import has_wide_result

@@ -102,7 +102,7 @@ class Handover:
         return tuple(others)
 
     def _has_only_norms(self, edge: int, name: str, accumulator: NormAccumulator) -> bool:
-        """A factor that is merely to be kept for a pass that may never come is no reason to give up the norms."""
+        """Accept norms without an exported factor, which only a second backward pass would need."""
         return edge not in self._exported and accumulator.is_fresh(name)
 
     def factor(self, edge: int) -> Factor | Reason | None:

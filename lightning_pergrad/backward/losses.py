@@ -14,6 +14,7 @@ from lightning_pergrad.backward.fallback import Peek
 from lightning_pergrad.backward.saved import peeking
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, in_words
+from lightning_pergrad.base.torch_internals import node_number
 from lightning_pergrad.factors import widen
 from lightning_pergrad.factors.devices import on_device
 from lightning_pergrad.plan.pooling import NO_POOLING, Pooling
@@ -64,7 +65,7 @@ class ExampleLosses:
     classes: int = 0
 
     def merged(self, other: "ExampleLosses") -> "ExampleLosses":
-        """Those of two backward passes, or two parts of one. What cannot be added up is the first's."""
+        """The losses of two backward passes, or of two parts of one. What cannot be added up is the first's."""
         if self is NO_LOSSES:
             return other
         fields = {name: value for name, value in vars(other).items() if value is not None}
@@ -130,7 +131,7 @@ class LossReader:
         """Put the hooks in place. The node that is `running` has had its pre-hooks, with these `grads`."""
         plan, hook = self._plan, self._hook
         self.read_pooling(nodes)
-        after = [(tap.place, hook(self._read_sum, tap, nodes[tap.place]._sequence_nr())) for tap in plan.sums]
+        after = [(tap.place, hook(self._read_sum, tap, node_number(nodes[tap.place]))) for tap in plan.sums]
         after += [(tap.place, hook(self._read_targets, tap)) for tap in plan.targets]
         before = [(site.place, hook(self._read_fused, site, nodes[site.place])) for site in plan.fused]
         before += [(place, hook(self._read_head, place, nodes[place], is_term)) for place, is_term in plan.heads]
@@ -211,7 +212,7 @@ class LossReader:
         values, weights, counted = _elements(site.operation, saved)
         dims = (0, *range(2, saved["self"].ndim)) if values.ndim < saved["self"].ndim else tuple(range(values.ndim))
         rows = row_owners(site.owners, dims[: values.ndim])
-        labels = self._label_owners.get(node._sequence_nr(), rows)
+        labels = self._label_owners.get(node_number(node), rows)
         blamed = labels if labels is not None and labels.complete and labels.ids.ndim == values.ndim else rows
         add_up: Callable[[Tensor], Tensor]
         if rows is not None and blamed is not None:
@@ -243,7 +244,7 @@ class LossReader:
         if site.operation in CLASS_LOSSES or not self._classifiers:
             self._add("targets", targets)
         if rows is not None and labels is rows and values.ndim:
-            self._read_labels(site, node._sequence_nr(), saved, values, counted, rows)
+            self._read_labels(site, node_number(node), saved, values, counted, rows)
 
     def _read_labels(
         self, site: Fused, number: int, saved: dict[str, Any], values: Tensor, counted: Tensor | None, rows: Owners
@@ -279,7 +280,7 @@ class LossReader:
             self._add("terms", add_up(weights * head.losses))
         self._found["classes"] = head.classes
         labels = torch.where(counted, head.targets, IGNORED)
-        self._read_positions(node._sequence_nr(), labels, head.losses * counted, head.owners, place)
+        self._read_positions(node_number(node), labels, head.losses * counted, head.owners, place)
 
     def _read_positions(self, number: int, labels: Tensor, losses: Tensor, rows: Owners, logits: int | None) -> None:
         """The gradient's norms will follow from the node at the place `logits`."""
@@ -323,7 +324,8 @@ def _elements(operation: str, saved: dict[str, Any]) -> tuple[Tensor, Tensor | N
         counted = target != saved["ignore_index"]
         return values, None if weight is None else widen(weight)[target.long() * counted] * counted, counted
     function = FUSED[operation]
-    arguments = [_NONE if each.name == "reduction" else saved[each.name] for each in function._schema.arguments]
+    names = [each.name for each in torch_internals.schema(function).arguments]
+    arguments = [_NONE if name == "reduction" else saved[name] for name in names]
     values = widen(function(*arguments))
     if not operation.startswith("BinaryCrossEntropy") or (weight is None and saved.get("pos_weight") is None):
         return values, None, None

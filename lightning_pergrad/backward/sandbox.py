@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from lightning_pergrad.base.reasons import Cause, Unmeasurable
+from lightning_pergrad.base.torch_internals import TorchDispatchMode, custom_function, grad_hooks, schema, tree_leaves
 
 _ENGINE_ENTRIES = (torch.autograd.backward, Tensor.backward)
 #: Through these, a tensor's memory goes to a kernel that the dispatcher does not see.
@@ -40,7 +39,7 @@ class _Context:
 def _copied(value: Any) -> Any:
     if isinstance(value, Tensor):
         clone = value.detach().clone().requires_grad_(value.requires_grad)
-        if isinstance(value, torch.nn.Parameter) and not value._backward_hooks:
+        if isinstance(value, torch.nn.Parameter) and not grad_hooks(value):
             vars(clone)[_ORIGINAL] = value
         return clone
     if type(value) in (list, tuple):
@@ -65,7 +64,7 @@ class _OwnMemoryOnly(TorchDispatchMode):
             raise Unmeasurable(Cause.UNSAFE_BACKWARD, "its backward draws from a random generator of its own")
         if func.namespace not in _OWN and any(id(storage) not in self.fresh for storage in _storages((args, kwargs))):
             raise Unmeasurable(Cause.UNSAFE_BACKWARD, _RAW_KERNEL)  # Its schema may not own up to what it writes.
-        for position, formal in enumerate(func._schema.arguments):
+        for position, formal in enumerate(schema(func).arguments):
             if formal.alias_info is not None and formal.alias_info.is_write:
                 written = args[position] if position < len(args) else kwargs.get(formal.name)
                 if any(id(storage) not in self.fresh for storage in _storages(written)):
@@ -141,7 +140,7 @@ def run_backward(node: Any, grads: Sequence[Tensor | None]) -> list[Tensor | Non
 
     Every call starts from the random state that the real one will start from.
     """
-    function = node._forward_cls
+    function = custom_function(node)
     backward = function.vjp if function.backward is torch.autograd.Function.backward else function.backward
     device = next(grad.device for grad in grads if grad is not None)
     with streams_rewound([device]), _OwnMemoryOnly():

@@ -1,12 +1,12 @@
 """Reading what a node saved, without taking it from the backward pass that needs it next."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.reasons import Cause, Unmeasurable
+from lightning_pergrad.base.torch_internals import saved_slots
 
 
 class _Unspent(dict[Any, Any]):
@@ -17,15 +17,9 @@ class _Unspent(dict[Any, Any]):
             super().__setitem__(key, value)
 
 
-@functools.cache
-def _slots(kind: type) -> tuple[str, ...]:
-    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
-
-
 def _holders(node: Any) -> Iterator[Any]:
     """The placeholders that non-reentrant checkpointing left in place of the node's tensors."""
-    for name in _slots(node.__class__):
-        slot = getattr(node, name)
+    for slot in saved_slots(node):
         for saved in slot if isinstance(slot, tuple) else [slot]:
             if (hook := getattr(saved, "unpack_hook", None)) is None:
                 continue

@@ -24,8 +24,8 @@ class Cause(enum.Enum):
         "loss, or exclude it"
     )
     COSTLY_HEAD = (
-        "it is the weight of a fused head with {}, which would have to run again for each example. Leave that option "
-        "out, or exclude the weight"
+        "it is the weight of a fused head with {}, which would have to run again for each example. Exclude the weight, "
+        "or leave that option out"
     )
     APART = "it is used apart from every example. Add that term to the loss before the loss is watched, or exclude it"
     NOISE = "it is applied to noise whose rows belong to no one example. Exclude it"

@@ -53,6 +53,7 @@ running_pass = _private("torch:_C._current_graph_task_id")
 pass_keeps_graph = _private("torch:_C._autograd._get_current_graph_task_keep_graph")
 pass_reaches_all_leaves = _private("torch:autograd._is_checkpoint_valid")
 foreach_norm = _private("torch:_foreach_norm")
+tree_leaves = _private("torch.utils._pytree:tree_leaves")
 not_compiled: Callable[[F], F] = _private("torch:_disable_dynamo") or (lambda function: function)
 FakeTensor = _private("torch._subclasses.fake_tensor:FakeTensor")
 FunctionalTensor = _private("torch._subclasses.functional_tensor:FunctionalTensor")
@@ -220,8 +221,17 @@ def behind_ddp_sink(node: Any, output: int) -> int | None:
 
 @functools.cache
 def saved_tensor_names(kind: type) -> tuple[str, ...]:
-    """Those of a kind of node, as in PyTorch's derivative formulas."""
+    """The tensors that a kind of node saves, by their names in PyTorch's derivative formulas."""
     return tuple(name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_slots(node: Any) -> list[Any]:
+    """What a node holds for each of those, without unpacking it."""
+    return [getattr(node, f"_raw_saved_{name}") for name in saved_tensor_names(node.__class__)]
+
+
+def saved_attribute(node: Any, name: str) -> Any:
+    return getattr(node, "_saved_" + name)
 
 
 @functools.cache

@@ -64,12 +64,12 @@ class Binding:
         variant, tracer = self.variant, follower.tracer
         effect, labels, size = variant.effect, tracer.labels, tracer.size
         outputs, written = results[: len(effect.outputs)], [args[position] for position, _ in effect.written]
-        marks = dict(variant.request.marks) if written else {}
-        if changed := [(position, mark) for position, mark in effect.written if mark != marks[position]]:
+        labelled = dict(variant.request.labelled) if written else {}
+        if changed := [(position, known) for position, known in effect.written if known != labelled[position]]:
             follower.hand_over(None)
-        for position, mark in changed:
-            mark.put(args[position], labels, size)
-        sources = {base_id(args[position]): args[position] for position, _ in variant.request.marks}
+        for position, known in changed:
+            known.put(args[position], labels, size)
+        sources = {base_id(args[position]): args[position] for position, _ in variant.request.labelled}
         for output, made in zip(outputs, effect.outputs, strict=True):
             if made is not None:
                 source = sources.get(base_id(output))

@@ -32,7 +32,7 @@ class GraphHistory:
     is_eager: bool = False
 
 
-class Wishes(NamedTuple):
+class GraphRequirements(NamedTuple):
     """The positions of the inputs to measure, and of those whose factors must come out."""
 
     measured: Collection[int]
@@ -41,7 +41,7 @@ class Wishes(NamedTuple):
 
 
 class GraphClient:
-    """One batch's wishes. `name_inputs` gives the name of each input that is one of the parameters to measure."""
+    """One batch's requirements. `name_inputs` gives the name of each input that is one of the parameters to measure."""
 
     def __init__(
         self,
@@ -54,10 +54,10 @@ class GraphClient:
         self._seen: set[str] = set()
         self._work = self._eager_work = 0
 
-    def wishes(self, args: Sequence[Any]) -> Wishes:
+    def requirements(self, args: Sequence[Any]) -> GraphRequirements:
         history, options = self._history, self.options
         if not torch.is_grad_enabled():
-            return Wishes((), (), options)
+            return GraphRequirements((), (), options)
         names = {
             k: name for k, name in enumerate(self._name_inputs(args)) if name is not None and args[k].requires_grad
         }
@@ -71,7 +71,7 @@ class GraphClient:
             k for k, name in names.items() if is_all or name in history.exported or name in again or grad_hooks(args[k])
         ]
         self._seen.update(names.values())
-        return Wishes(names.keys(), exported, options)
+        return GraphRequirements(names.keys(), exported, options)
 
     def count(self, operations: int, refusal: Reason | None) -> None:
         """A graph has run: with our reductions, or for this reason eagerly."""

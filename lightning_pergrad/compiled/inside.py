@@ -18,7 +18,7 @@ from lightning_pergrad.base.torch_internals import hint, version
 from lightning_pergrad.compiled.collector import Collector
 from lightning_pergrad.compiled.flow import Flow, FlowFinder
 from lightning_pergrad.compiled.parcel import Parcel
-from lightning_pergrad.compiled.request import Along, Mark, Pattern, Request, holds_at_any_size, pattern_of
+from lightning_pergrad.compiled.request import Along, Pattern, PortableLabel, Request, holds_at_any_size, pattern_of
 from lightning_pergrad.plan.cache import Analysis
 from lightning_pergrad.plan.grouping import Grouping
 from lightning_pergrad.plan.plan import make_plan
@@ -29,12 +29,12 @@ from lightning_pergrad.tracing.owners import Owners
 from lightning_pergrad.tracing.tracer import Tracer, base_id
 
 
-class Effect(NamedTuple):
+class GraphEffect(NamedTuple):
     """What a graph does to ownership."""
 
-    outputs: tuple[Mark | None, ...]
+    outputs: tuple[PortableLabel | None, ...]
     #: The inputs that it writes to.
-    written: tuple[tuple[int, Mark], ...]
+    written: tuple[tuple[int, PortableLabel], ...]
     #: Who reads the inputs whose elements have no owner yet.
     reads: tuple[tuple[int, Pattern], ...]
     #: The outputs that are losses whose terms are read, each with the inputs that are losses added to it.
@@ -72,21 +72,21 @@ class InnerPass:
     ) -> None:
         self._table, self._shapes = table, {str(position): inputs[position].shape for position in request.measured}
         self._request, self._tracer, self._size = request, Tracer(size), _size_of(request, inputs, size)
-        tracer, marks = self._tracer, dict(request.marks)
+        tracer, labelled = self._tracer, dict(request.labelled)
         tracer.follows_fakes = True
-        tracer.listener = finder = FlowFinder(inputs, marks)
+        tracer.listener = finder = FlowFinder(inputs, labelled)
         tracer.counts += [None] * request.counts  # type: ignore[list-item]
         tracer.declare(each for each in inputs if isinstance(each, Tensor))
-        for position, mark in marks.items():
-            mark.put(inputs[position], tracer.labels, size)
+        for position, known in labelled.items():
+            known.put(inputs[position], tracer.labels, size)
         edges = {k: get_gradient_edge(x) for k, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
         self.edges = list(edges.values())
         unowned = [
-            k for k in edges if k in marks and not (o := tracer.labels.owners(inputs[k])).complete and not o.pooled
+            k for k in edges if k in labelled and not (o := tracer.labels.owners(inputs[k])).complete and not o.pooled
         ]
         derived = {position for position in unowned if tracer.labels.owners(inputs[position]).free}
-        data = {k: tracer.labels.owners(inputs[k]) for k in edges if k in marks and k not in derived}
-        given, versions = list(inputs), {position: version(inputs[position]) for position in marks}
+        data = {k: tracer.labels.owners(inputs[k]) for k in edges if k in labelled and k not in derived}
+        given, versions = list(inputs), {position: version(inputs[position]) for position in labelled}
         with tracer.running(), contextlib.closing(tracer):
             for position in unowned:  # A node of its own, which learns who reads it.
                 given[position] = inputs[position].view_as(inputs[position])
@@ -95,19 +95,19 @@ class InnerPass:
         if tracer.error is not None:
             raise Unmeasurable(Cause.VALUES) from tracer.error
         written = [
-            k for k in marks if version(inputs[k]) != versions[k] or base_id(inputs[k]) in tracer.activity.written
+            k for k in labelled if version(inputs[k]) != versions[k] or base_id(inputs[k]) in tracer.activity.written
         ]
         ends = [*self.outputs, *(inputs[position] for position in written)]
         self.roots = [end for end in ends if isinstance(end, Tensor) and end.requires_grad]
         reads = self._plan({edge.node: position for position, edge in edges.items()}, derived, entries, data)
         self.counts = [count_parts(count, self._size) for count in tracer.counts[request.counts :]]
-        found = [Mark.of(end, tracer.labels, size) if isinstance(end, Tensor) else None for end in ends]
+        found = [PortableLabel.of(end, tracer.labels, size) if isinstance(end, Tensor) else None for end in ends]
         analysis = self._analysis
         owners = [
             pattern_of(each, size) for site in analysis.plan.uses for each in analysis.roles.owners[site.place].values()
         ]
-        patterns = [*owners, *reads.values(), *(mark.pattern for mark in (*found, *marks.values()) if mark)]
-        self.effect = Effect(
+        patterns = [*owners, *reads.values(), *(known.pattern for known in (*found, *labelled.values()) if known)]
+        self.effect = GraphEffect(
             tuple(found[: len(self.outputs)]),
             tuple(zip(written, filter(None, found[len(self.outputs) :]), strict=True)),
             tuple(reads.items()),
@@ -184,8 +184,8 @@ class InnerPass:
             self._size, self._request, exported.union(map(str, plan.behind_custom_code)), self._table, self._shapes
         )
         maker = FactorMaker(self._size, fallback=False, peeking=peeking)
-        marks = (mark for mark in self.effect.outputs if mark is not None)
-        if any(Reason(Cause.SHARED_NOISE) in mark.coupled for mark in marks):
+        labelled = (known for known in self.effect.outputs if known is not None)
+        if any(Reason(Cause.SHARED_NOISE) in known.coupled for known in labelled):
             raise Unmeasurable(Cause.SHARED_NOISE)
         context = PassContext(
             self._collector,
@@ -233,7 +233,7 @@ def _no_checkpoint(*_: Any) -> NoReturn:
 
 def _size_of(request: Request, inputs: Sequence[Any], size: int) -> Any:
     """The number of examples, as a symbol if an input's shape has one for it."""
-    sizes = (inputs[k].shape[mark.pattern.dim] for k, mark in request.marks if isinstance(mark.pattern, Along))
+    sizes = (inputs[k].shape[known.pattern.dim] for k, known in request.labelled if isinstance(known.pattern, Along))
     found: Any = next((each for each in sizes if hint(each) == size), size)
     return _BatchSize(found.node) if isinstance(found, torch.SymInt) else size
 

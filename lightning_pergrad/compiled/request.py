@@ -39,7 +39,7 @@ def holds_at_any_size(pattern: Pattern) -> bool:
     return isinstance(pattern, Along) or not pattern.dims
 
 
-class Mark(NamedTuple):
+class PortableLabel(NamedTuple):
     """A tensor's `Label`, without its place in memory."""
 
     pattern: Pattern
@@ -50,7 +50,7 @@ class Mark(NamedTuple):
     sampled: bool
 
     @classmethod
-    def of(cls, tensor: Tensor, labels: StorageLabels, size: int) -> "Mark":
+    def of(cls, tensor: Tensor, labels: StorageLabels, size: int) -> "PortableLabel":
         known, pattern = labels[tensor], pattern_of(labels.owners(tensor), size)
         return cls(pattern, known.coupled, known.lost, known.foreign, known.noise, known.sampled)
 
@@ -66,7 +66,7 @@ class Request(NamedTuple):
     """Inputs go by their position."""
 
     #: Of the tensors that are no parameters.
-    marks: tuple[tuple[int, Mark], ...]
+    labelled: tuple[tuple[int, PortableLabel], ...]
     #: The parameters to measure, and those whose factors are needed outside the graph.
     measured: tuple[int, ...]
     exported: tuple[int, ...]

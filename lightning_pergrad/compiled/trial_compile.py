@@ -10,7 +10,7 @@ from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.dynamo_internals import dynamo
 from lightning_pergrad.base.reasons import first_line
 from lightning_pergrad.compiled.dynamo import attached
-from lightning_pergrad.tracing.followers import followers, looking_away
+from lightning_pergrad.tracing.followers import followers, tracing_suspended
 from lightning_pergrad.tracing.guard import CallGuard, forget_hidden_guards
 from lightning_pergrad.tracing.tracer import Tracer
 
@@ -21,7 +21,7 @@ def compiler_fault() -> str | None:
     """What is wrong, if anything is."""
     try:
         counters = copy.deepcopy(dynamo.counters)
-        with looking_away(followers()), torch.compiler.set_stance("default"), dynamo.config.patch(disable=False):
+        with tracing_suspended(followers()), torch.compiler.set_stance("default"), dynamo.config.patch(disable=False):
             fault = _try_compiling(fullgraph=False) or _try_compiling(fullgraph=True)
         dynamo.counters.clear()
         dynamo.counters.update(counters)

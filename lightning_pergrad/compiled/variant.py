@@ -12,7 +12,7 @@ from lightning_pergrad.backward.sandbox import streams_rewound
 from lightning_pergrad.base import dynamo_internals
 from lightning_pergrad.base.reasons import Cause, Unmeasurable, first_line
 from lightning_pergrad.compiled import inside, parcel
-from lightning_pergrad.compiled.inside import Effect, InnerPass
+from lightning_pergrad.compiled.inside import GraphEffect, InnerPass
 from lightning_pergrad.compiled.request import Request
 from lightning_pergrad.compiled.symbols import Symbols, sizes_of
 from lightning_pergrad.factors import devices
@@ -47,7 +47,7 @@ class Variant:
 
     def _rehearse(
         self, stand_ins: Symbols, size: int, args: Sequence[Any], backward: Callable[[InnerPass], Any]
-    ) -> tuple[Effect, parcel.Parcel | None, bool]:
+    ) -> tuple[GraphEffect, parcel.Parcel | None, bool]:
         fakes = stand_ins.fakes()
         try:
             with (

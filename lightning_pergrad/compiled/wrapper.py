@@ -15,10 +15,10 @@ from lightning_pergrad.base.containment import contain, surround
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, first_line
 from lightning_pergrad.compiled.binding import Binding
 from lightning_pergrad.compiled.client import GraphClient
-from lightning_pergrad.compiled.request import Along, Mark, Request
+from lightning_pergrad.compiled.request import Along, PortableLabel, Request
 from lightning_pergrad.compiled.symbols import sizes_of
 from lightning_pergrad.compiled.variant import Variant
-from lightning_pergrad.tracing.followers import Follower, followers, give_up, looking_away
+from lightning_pergrad.tracing.followers import Follower, followers, give_up, tracing_suspended
 from lightning_pergrad.tracing.storages import PLAIN_TYPES
 
 #: A graph is compiled again at most this often. Beyond that, what is new runs eagerly.
@@ -60,7 +60,7 @@ class CompiledGraph:
 
     def _follow(self, following: list[Follower], args: Sequence[Any], run: Callable[..., Any]) -> Any:
         clients = [follower.tracer.client for follower in following if follower.tracer.client is not None]
-        with looking_away(following):
+        with tracing_suspended(following):
             found = self._bind(following, clients, args)
             for client in clients:
                 client.count(self._work, found if isinstance(found, Reason) else None)
@@ -108,17 +108,19 @@ class CompiledGraph:
                 [args[k] for k in data] if torch.is_grad_enabled() else [a for a in args if type(a) is not int]
             )
             labels, size = follower.tracer.labels, follower.tracer.size
-            views.add((size, len(follower.tracer.counts), tuple([(k, Mark.of(args[k], labels, size)) for k in data])))
+            views.add(
+                (size, len(follower.tracer.counts), tuple([(k, PortableLabel.of(args[k], labels, size)) for k in data]))
+            )
         if len(views) > 1:
             return Reason(Cause.NOT_FAKE, "several measurements see other examples in it")
-        ((size, counts, marks),), wishes = views, [client.wishes(args) for client in clients]
-        measured = tuple(sorted({position for wish in wishes for position in wish.measured}))
-        exported = tuple(sorted({position for wish in wishes for position in wish.exported}))
-        details = any(wish.options.details for wish in wishes)
-        losses = any(wish.options.losses or wish.options.pooling for wish in wishes)
-        options = Options(grads=details, losses=losses, features=any(wish.options.features for wish in wishes))
+        ((size, counts, labelled),), requirements = views, [client.requirements(args) for client in clients]
+        measured = tuple(sorted({position for each in requirements for position in each.measured}))
+        exported = tuple(sorted({position for each in requirements for position in each.exported}))
+        details = any(each.options.details for each in requirements)
+        losses = any(each.options.losses or each.options.pooling for each in requirements)
+        options = Options(grads=details, losses=losses, features=any(each.options.features for each in requirements))
         rows = rows_needed(tuple([args[k].shape for k in measured])) if measured and _projection(clients) else 0
-        request = Request(marks, measured, exported, counts, options, rows)
+        request = Request(labelled, measured, exported, counts, options, rows)
         if (found := self._bindings.get(key := (request, size, sizes_of(args, self._dynamic)))) is None:
             if len(self._bindings) >= _MAX_BINDINGS:
                 self._bindings.clear()
@@ -126,7 +128,7 @@ class CompiledGraph:
         return found
 
     def _find(self, request: Request, size: int, args: Sequence[Any]) -> Binding | Reason:
-        if not all(_is_steady(mark, size) for _, mark in request.marks):
+        if not all(_is_steady(known, size) for _, known in request.labelled):
             return Reason(Cause.RAGGED)
         try:
             for variant in self._variants:
@@ -154,11 +156,11 @@ def _projection(clients: list[GraphClient]) -> Projection | None:
     return found.popitem()[1] if len(found) == 1 else None
 
 
-def _is_steady(mark: Mark, size: int) -> bool:
+def _is_steady(known: PortableLabel, size: int) -> bool:
     """Whether the next batch is likely to have these owners too: examples in turn, apart from elements of nobody's."""
-    if isinstance(mark.pattern, Along) or not mark.pattern.dims:
+    if isinstance(known.pattern, Along) or not known.pattern.dims:
         return True
-    ids = mark.pattern.ids
+    ids = known.pattern.ids
     turns = (
         np.arange(n).reshape([-1 if d == dim else 1 for d in range(ids.ndim)]) % size for dim, n in enumerate(ids.shape)
     )

@@ -43,7 +43,7 @@ class ModelHistory:
 
     @property
     def watches(self) -> bool:
-        """Whether the tracer must stay on between calls. It may rest once a step was like an earlier one."""
+        """Whether the tracer must stay on between calls. It need not after a step whose plan was in the cache."""
         return not self._is_settled or self.checks.rechecks
 
     def explains_writes(self, trace: ForwardTrace) -> bool:

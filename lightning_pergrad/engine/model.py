@@ -43,7 +43,7 @@ class MeasuredModel:
             self._attachment.enter_context(dynamo.attached())
 
     def blocks(self) -> list[Block]:
-        """Those that might run without the guard. The layers of a sharded model need it, to name what is gathered."""
+        """The modules that might run without the guard. A sharded model's need it, to name what is gathered."""
         return blocks_of(self.model) if self._gathered is None and isinstance(self.model, nn.Module) else []
 
     def name_inputs(self, trace: ForwardTrace, on_stand_in: Any, inputs: Sequence[Any]) -> list[str | None]:

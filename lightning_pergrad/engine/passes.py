@@ -46,7 +46,7 @@ class PassPlanner:
     ) -> None:
         self._model, self._names, self._trace, self._history = model, names, trace, history
         self._accumulator, self._arrivals, self._expect = accumulator, arrivals, expect
-        #: Those of all passes so far.
+        #: The signatures of all passes so far.
         self.signatures: frozenset[Signature] = frozenset()
         #: Whether another term has joined the watched loss, and may use parameters in ways that are not seen here.
         self.has_late_terms = False

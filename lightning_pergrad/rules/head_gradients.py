@@ -95,7 +95,7 @@ def _bands(head: Head, rows: int) -> list[slice]:
 
 
 def _logits(head: Head, hidden: Tensor, classes: slice | Tensor) -> Tensor:
-    """Those of a band of classes, or of each example's own `[B, K]`, rounded as the library rounds them."""
+    """The logits of a band of classes, or of each example's own `[B, K]`, rounded as the library rounds them."""
     assert head.weight is not None
     weights = head.weight[classes].to(head.dtype).mT
     logits = hidden @ weights if head.rounds_logits else product(hidden, weights.expand(len(hidden), -1, -1))

@@ -19,7 +19,7 @@ from lightning_pergrad.base.containment import surround
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.factors import widen
 from lightning_pergrad.tracing.counts import Count
-from lightning_pergrad.tracing.followers import followers, give_up, looking_away
+from lightning_pergrad.tracing.followers import followers, give_up, tracing_suspended
 from lightning_pergrad.tracing.owners import Owners, uniform
 from lightning_pergrad.tracing.tracer import Tracer
 
@@ -204,7 +204,7 @@ def described_forward(function: Any) -> Any:
 
     def follow(run: Callable[..., Any], *args: Any) -> Any:
         following = followers()
-        with looking_away(following):
+        with tracing_suspended(following):
             with _Sums() as sums:
                 result = run(*args)
             inputs = [arg for arg in args if isinstance(arg, Tensor)]

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from lightning_pergrad.base.torch_internals import saved_argument_names
 from lightning_pergrad.factors import Factor, widen
 from lightning_pergrad.rules.use import Decline, Needs, Use, register_rule
 
@@ -79,8 +80,9 @@ def batch_norm(use: Use) -> Factor:
     _check(use)
     if use.index == _SHIFT:
         return _channel_shift(use)
-    if hasattr(use.node, "_saved_training") and use.saved("training"):
+    settings = saved_argument_names(use.node.__class__)
+    if "training" in settings and use.saved("training"):
         return _channel_scale(use, use.saved("input"), use.saved("result1"), use.saved("result2"))
-    eps = use.saved("eps" if hasattr(use.node, "_saved_eps") else "epsilon")
+    eps = use.saved("eps" if "eps" in settings else "epsilon")
     rstd = (widen(use.saved("running_var")) + eps).rsqrt()
     return _channel_scale(use, use.saved("input"), use.saved("running_mean"), rstd)

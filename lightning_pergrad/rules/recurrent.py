@@ -28,7 +28,7 @@ _LSTM, _GRU = 2, 3
 
 
 class Weights(NamedTuple):
-    """Those of one layer in one direction."""
+    """The weights of one layer in one direction."""
 
     input: Tensor
     hidden: Tensor
@@ -37,7 +37,7 @@ class Weights(NamedTuple):
     projection: Tensor | None = None
 
 
-class Product(NamedTuple):
+class Application(NamedTuple):
     """The rows that one weight was applied to, and the gradient of the result."""
 
     rows: Tensor
@@ -110,7 +110,7 @@ class Rerun:
         self.output = F.linear(self.unprojected, weights.projection)
         self.last = [sequences.last(self.output), last_cell]
 
-    def products(self, gate_grads: Tensor, output_grads: Tensor | None) -> dict[str, Product]:
+    def products(self, gate_grads: Tensor, output_grads: Tensor | None) -> dict[str, Application]:
         """By the names in `Weights`."""
         weights, hidden = self.weights, self.sequences.delayed(self.first, self.output.detach())
         hidden_grads, width = gate_grads, hidden.shape[1]
@@ -118,11 +118,11 @@ class Rerun:
             bias = None if weights.hidden_bias is None else weights.hidden_bias[:width]
             reset = F.linear(hidden, weights.hidden[:width], bias).add_(self.gates.detach()[:, :width]).sigmoid_()
             hidden_grads = torch.cat([gate_grads[:, : 2 * width], gate_grads[:, 2 * width :] * reset], 1)
-        products = {"input": Product(self.rows.detach(), gate_grads), "hidden": Product(hidden, hidden_grads)}
+        products = {"input": Application(self.rows.detach(), gate_grads), "hidden": Application(hidden, hidden_grads)}
         if weights.projection is not None:  # Its result also goes into the next time step.
             grads = self.sequences.advanced(gate_grads) @ weights.hidden
             grads = grads if output_grads is None else grads + output_grads
-            products["projection"] = Product(self.unprojected.detach(), grads)
+            products["projection"] = Application(self.unprojected.detach(), grads)
         return products
 
 
@@ -134,13 +134,13 @@ def _products(
     weights: list[Weights],
     reverse: Sequence[bool],
     grads: Sequence[Tensor | None],
-) -> list[dict[str, Product]]:
+) -> list[dict[str, Application]]:
     """The products of each of `weights`.
 
     Args:
         states: The first hidden state and, for an LSTM, the first cell state, each with a slice for each of `weights`.
         reverse: For each direction of a layer, whether it runs backwards.
-        grads: Those of the output rows, and of the last states in the form of `states`.
+        grads: The gradients of the output rows, and of the last states in the form of `states`.
     """
     runs = []
     with torch.enable_grad():
@@ -158,7 +158,7 @@ def _products(
     return [run.products(*pair) for run, *pair in zip(runs, found[::2], found[1::2], strict=True)]
 
 
-def _factor(use: Use, products: dict[str, Product], owners: Owners, name: str) -> Factor:
+def _factor(use: Use, products: dict[str, Application], owners: Owners, name: str) -> Factor:
     """The factor of the weight that has this `name` in `Weights`."""
     rows, grads = products[name.removesuffix("_bias")]
 
@@ -177,7 +177,7 @@ def _row_owners(use: Use, sequences: Sequences, dim: int, count: int) -> Owners:
     return Owners(np.broadcast_to(owners.expanded([count]), count)[sequences.columns, None])
 
 
-def _one_layer(use: Use) -> tuple[dict[str, Product], Owners]:
+def _one_layer(use: Use) -> tuple[dict[str, Application], Owners]:
     inputs = use.saved("input").detach()
     sequences = Sequences.of([inputs.shape[1]] * inputs.shape[0])
     owners = _row_owners(use, sequences, use.grad_output.ndim - 2, inputs.shape[1])
@@ -197,7 +197,7 @@ def lstm_layer(use: Use) -> Factor:
 
 
 def _weight_names(use: Use) -> tuple[str, ...]:
-    """Those of the weights that each layer has in each direction, in their order."""
+    """The names of the weights that each layer has in each direction, in their order."""
     count: int = use.saved("weight_stride0")
     return Weights._fields[: count - count % 2] + ("projection",) * (count % 2)
 
@@ -213,7 +213,7 @@ def _weights(use: Use) -> list[Weights]:
     ]
 
 
-def _all_layers(use: Use) -> tuple[list[dict[str, Product]], Owners]:
+def _all_layers(use: Use) -> tuple[list[dict[str, Application]], Owners]:
     inputs, grads, mode = use.saved("input").detach(), list(use.outputs.grads[:3]), use.saved("mode")
     is_rows, dim = use.grad_output is grads[0], 1
     if sizes := use.saved("batch_sizes"):

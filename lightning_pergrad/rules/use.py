@@ -31,7 +31,7 @@ class Decline(Exception):
 
 def saved_value(node: Any, name: str) -> Any:
     """Something that a built-in node saved for backward."""
-    value = getattr(node, "_saved_" + name)
+    value = torch_internals.saved_attribute(node, name)
     if type(value) is tuple:
         return tuple(map(_signed, value))
     return _signed(value) if type(value) is int else value

@@ -37,7 +37,7 @@ def note_of(call: BoundCall) -> Note:
         return None
     if call.name in _FUSED:
         labels = call["target"].owners
-        return labels if labels.free or _are_lent(labels, owners) else None
+        return labels if labels.free or _labels_are_permuted(labels, owners) else None
     if call.name in _PRODUCTS:
         contracted = source.ndim - 1 if source is call.inputs[0] else source.ndim - 2
         totals = math.prod(call.inputs[0].shape[:-1]) * call.inputs[1].shape[-1]
@@ -48,8 +48,8 @@ def note_of(call: BoundCall) -> Note:
     return () if call.name == "dot" else tuple(sorted(reduced.difference(owners.dims)))
 
 
-def _are_lent(labels: Owners, rows: Owners) -> bool:
-    """Whether each example has all its labels from one other. Those that a shift takes from a neighbour are not."""
+def _labels_are_permuted(labels: Owners, rows: Owners) -> bool:
+    """Whether each example has all its labels from one other. A shift by one token does not count."""
     if labels.ids.size != rows.ids.size and max(len(labels.dims), len(rows.dims)) > 1:
         return False
     count = math.lcm(labels.ids.size, rows.ids.size)

@@ -198,7 +198,7 @@ def _remember(known: _Known, key: Hashable, shapes: Hashable, recording: Recordi
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
-    """Those in tuples, lists and dicts. A tensor that is passed in any other way shows in the graph, or is no mask."""
+    """Look in tuples, lists and dicts. A tensor that is passed in any other way shows in the graph, or is no mask."""
     found, waiting = [], [value]
     for each in waiting:
         if isinstance(each, torch.Tensor):

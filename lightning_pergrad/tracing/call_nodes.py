@@ -35,7 +35,7 @@ class CallNodes:
 
     @staticmethod
     def of(results: Sequence[Any], first_number: int, joins: int, key: object) -> "CallNodes | None":
-        """Those of a call that has just been traced. Equal ones are one object."""
+        """The nodes of a call that has just been traced. Equal ones are one object."""
         numbers = range(first_number, torch_internals.next_node_number())
         seen: set[Any] = set()
 
@@ -70,7 +70,7 @@ class MadeNodes:
     def __init__(self, key: object) -> None:
         #: For each call in turn: its `CallNodes` or `None`, and the number of the next node after it.
         self.log: list[Any] = []
-        #: Those that turned out to be other than was recorded, as they may be under another backend.
+        #: The calls that made other nodes than were recorded, as they may under another backend.
         self.unexpected: set[CallNodes] = set()
         self._key, self._first, self._is_complete = key, torch_internals.next_node_number(), True
         self._tops: dict[int, tuple[CallNodes, Made]] = {}

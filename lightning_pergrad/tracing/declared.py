@@ -11,7 +11,7 @@ from lightning_pergrad.base.containers import tensors_in
 from lightning_pergrad.base.containment import surround
 from lightning_pergrad.base.torch_internals import operator_of
 from lightning_pergrad.tracing.calls import operator_name
-from lightning_pergrad.tracing.followers import followers, give_up, looking_away
+from lightning_pergrad.tracing.followers import followers, give_up, tracing_suspended
 from lightning_pergrad.tracing.owners import forget
 from lightning_pergrad.tracing.tracer import APART
 
@@ -68,9 +68,9 @@ def _declared(function: Callable[..., Any], is_opaque: bool) -> Callable[..., An
     def follow(args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         if not (following := followers()):
             return run()
-        with looking_away(following) if is_opaque else contextlib.nullcontext():
+        with tracing_suspended(following) if is_opaque else contextlib.nullcontext():
             result = run()
-        with looking_away(following):
+        with tracing_suspended(following):
             inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(result))
             for follower in following:
                 follower.ran_apart(inputs, outputs, function.__name__, is_opaque, sources=inputs)

@@ -64,7 +64,7 @@ def give_up(error: Exception) -> None:
 
 
 @contextlib.contextmanager
-def looking_away(following: Sequence[Follower]) -> Iterator[None]:
+def tracing_suspended(following: Sequence[Follower]) -> Iterator[None]:
     """Within this block, these see nothing. Anyone else's modes stay on."""
     with contextlib.ExitStack() as stack:
         for follower in following:

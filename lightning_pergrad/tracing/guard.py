@@ -1,8 +1,8 @@
 """A function mode that spares the tracer every call that it has seen before.
 
 What a torch function does to ownership depends only on the function, its plain arguments and its tensors' states.
-Those are the guard. A call that passes it runs untraced, and its recorded `Effect` is replayed. Any other call is
-traced, so a step may leave the beaten path anywhere.
+Those are the guard. A call that passes it runs untraced, and its recorded `Effect` is replayed. Calls that are not
+in the cache are traced, so a step may differ from earlier ones anywhere.
 """
 
 import contextlib

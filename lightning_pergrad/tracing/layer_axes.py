@@ -79,7 +79,7 @@ VARIABLE_LENGTH = frozenset(
 
 
 def sequence_offsets(call: BoundCall) -> list[Argument | None]:
-    """Those of the queries and of the keys."""
+    """Where each sequence begins, among the queries and among the keys."""
     return [call.get(f"cu_seqlens_{side}", f"cum_seq_{side}", f"cu_seq_{side}") for side in "qk"]
 
 

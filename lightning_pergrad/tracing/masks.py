@@ -20,7 +20,7 @@ _thread = threading.local()
 
 
 class Masks:
-    """Those that entered a block and those that it derives from them, and the calls in which they meet its rows."""
+    """The masks that entered a block or that it derives, and the calls in which they meet its rows."""
 
     def __init__(self, guard: CallGuard, tensors: Iterable[Any]) -> None:
         self._guard, self._first_node = guard, torch_internals.next_node_number()

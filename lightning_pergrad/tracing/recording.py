@@ -135,7 +135,7 @@ class Recorder(TorchFunctionMode):
         return Recording(outward, signatures, tuple(kept), CallNodes(tuple(made), joins=1))
 
     def _nodes_within(self, numbers: range) -> list[Any]:
-        """Those that the block has made, whether they lead to its outputs or not, in order."""
+        """The nodes that the block has made, whether they lead to its outputs or not, in order."""
         found, waiting = set[Any](), list(self._nodes)
         for node in waiting:
             if node is not None and node not in found and node_number(node) in numbers:

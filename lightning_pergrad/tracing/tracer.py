@@ -121,7 +121,7 @@ class Tracer(TorchDispatchMode):
         self.listener: Callable[[list[Tensor], list[Any]], None] | None = None
         self._replayer: Replayer | None = None
         self._unowned_reads: dict[int, list[Call]] = {}
-        self._slopes: dict[int, Any] = {}
+        self._input_hooks: dict[int, Any] = {}
         #: The tensors that may have got a gradient hook, and for those that have, its table and their owners.
         self.hookable: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.hook_tables: dict[int, tuple[dict[int, Any], Owners]] = {}
@@ -170,11 +170,11 @@ class Tracer(TorchDispatchMode):
         return not self._paused and self.error is None
 
     def close(self) -> None:
-        """Stop for good."""
+        """Stop permanently, and remove the hooks."""
         self.stop()
         self._replayer = self.client = None
-        while self._slopes:
-            self._slopes.popitem()[1].remove()
+        while self._input_hooks:
+            self._input_hooks.popitem()[1].remove()
 
     def fail(self, error: Exception) -> None:
         self.error = self.error or error
@@ -249,17 +249,17 @@ class Tracer(TorchDispatchMode):
     def _note_leaf(self, leaf: Tensor) -> None:
         if not torch.is_grad_enabled():
             self.hidden_reads.setdefault(id(leaf), set()).add(torch_internals.next_node_number())
-        elif (known := self.labels[leaf]).layout != FREE and id(leaf) not in self._slopes:
-            hook = functools.partial(contain, self.fail, self._own_slope, self.labels.owners(leaf), known)
-            self._slopes[id(leaf)] = leaf.register_hook(hook)
+        elif (known := self.labels[leaf]).layout != FREE and id(leaf) not in self._input_hooks:
+            hook = functools.partial(contain, self.fail, self._label_input_gradient, self.labels.owners(leaf), known)
+            self._input_hooks[id(leaf)] = leaf.register_hook(hook)
 
-    def _own_slope(self, owners: Owners, source: Label, slope: Tensor | None) -> None:
+    def _label_input_gradient(self, owners: Owners, source: Label, gradient: Tensor | None) -> None:
         """A derivative with respect to an example is that example's, even where it is the same for all of them."""
-        if slope is not None and slope.requires_grad and has_storage(slope):
-            geometry, nbytes = locate(slope)
-            if self.labels[slope].layout == FREE and geometry.fills(nbytes):
+        if gradient is not None and gradient.requires_grad and has_storage(gradient):
+            geometry, nbytes = locate(gradient)
+            if self.labels[gradient].layout == FREE and geometry.fills(nbytes):
                 layout = write(FREE, nbytes, geometry, owners)
-                self.labels[slope] = label(layout, source.coupled, sampled=source.sampled)
+                self.labels[gradient] = label(layout, source.coupled, sampled=source.sampled)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # An operator that no torch function encloses arrives with the function modes still on.
