@@ -67,7 +67,8 @@ def read_samples(log_dir: Where, name: str | None = None) -> pd.DataFrame:
     folder, file = formats.split(path)
     # The previews beside a table that was set aside are of other samples.
     details = stored.read_details(folder) if file == formats.SAMPLES else {"outliers": [], "samples": []}
-    samples = sample_frames.with_preview_column(sample_frames.read_table(path), details)
+    album = stored.read_album(folder) if file == formats.SAMPLES else {}
+    samples = sample_frames.with_preview_column(sample_frames.read_table(path), details, album)
     samples.attrs |= {"path": str(path), "class_names": details.get("class_names")}
     return samples
 

@@ -9,7 +9,6 @@ import functools
 import os
 import pickle
 import sys
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,8 +24,8 @@ from lightning_pergrad.base.containers import is_plain_list, map_batch
 from lightning_pergrad.batch.description import BatchFormat, describe
 from lightning_pergrad.batch.reading import read_batch
 
-#: Reading stops after this many seconds. A worker may take this many to start, or over one sample.
-_SECONDS, _TIMEOUT = 10.0, 60.0
+#: A worker may take this many seconds to start, or over one sample.
+_TIMEOUT = 60.0
 
 
 def read_samples_anew(
@@ -39,31 +38,23 @@ def read_samples_anew(
     # Any way but a fork would run the script again, which only one that has workers already is ready for.
     if not places or not (loader.num_workers or sys.platform == "linux"):
         return
-    found: list[bytes] = []
     with warnings.catch_warnings(), _offsets_kept(), contextlib.suppress(Exception):  # Not every dataset can be forked.
         warnings.simplefilter("ignore")
         items = DataLoader(
             loader.dataset,
             batch_sampler=[[int(at[0])] for at in places.values()],
             collate_fn=functools.partial(_packed, is_stock),
-            num_workers=1,
+            num_workers=max(1, loader.num_workers),
             timeout=_TIMEOUT,
             worker_init_fn=loader.worker_init_fn if loader.num_workers else None,
             multiprocessing_context=loader.multiprocessing_context if loader.num_workers else "fork",
             generator=torch.Generator(),
         )
-        for data in items:
-            if not found:
-                deadline = time.monotonic() + _SECONDS
-            found.append(data)
-            if time.monotonic() > deadline:
-                break
-    for (sample, at), data in zip(places.items(), found, strict=False):
-        item = pickle.loads(data)
-        if len(at) > 1:
-            yield sample, read_batch(item, format).example(int(at[1]))
-        else:
-            yield sample, describe(item, 1, 0).example(0) if is_stock else item
+        for (sample, at), item in zip(places.items(), map(pickle.loads, items), strict=True):
+            if len(at) > 1:
+                yield sample, read_batch(item, format).example(int(at[1]))
+            else:
+                yield sample, describe(item, 1, 0).example(0) if is_stock else item
 
 
 def _packed(is_stock: bool, items: Any) -> bytes:

@@ -19,7 +19,7 @@ FOLDER = "pergrad"
 #: A local file or folder, or the URL of a remote one.
 Location = Path | str
 SAMPLES, DETAILS, HISTORY = "samples.csv", "details.json", "history-*.jsonl"
-PREVIEWS, OWNER = "previews-*.json", "run.json"
+PREVIEWS, ALBUM, OWNER = "previews-*.json", "previews-*.jsonl", "run.json"
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 #: The rows of a history line's `layers`. The last four are smoothed, and their margins are at 95%.

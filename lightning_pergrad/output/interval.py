@@ -55,11 +55,10 @@ class Interval:
         frozen = np.flatnonzero(~np.concatenate([table.trained for table in alike]).any(0)).tolist()
 
         size = max(int(table.steps.sizes.max()) for table in tables)  # An epoch's last step may be short.
-        places = [round(share * (len(finite) - 1)) for share in (*formats.QUANTILES, 1)]
         line = {
             "step": last.facts[-1].step,
             "optimizer": last.optimizer,
-            "quantiles": finite[places].tolist() if len(finite) else [np.nan] * len(places),
+            "quantiles": _quantiles(finite),
             "variance": last.variances.item(-1, 0),
             "noise": tuple(noise[:, 0].tolist()),
             "batch_size": size,
@@ -68,6 +67,9 @@ class Interval:
             **_circumstances(tracker, size),
         }
         outliers = [outlier for _, flagged in steps for outlier in flagged.values()]
+        if outliers:
+            is_flagged = np.isin(finite, [outlier.norm for outlier in outliers])
+            line["unflagged"] = _quantiles(finite[~is_flagged])
         return cls(prefix, last, finite, len(norms) - len(finite), outliers, layers, frozen, line)
 
     @property
@@ -109,6 +111,12 @@ class Interval:
             values |= {f"per_layer/{name}/norm_rms": norm, f"per_layer/{name}/variance": variance}
             values |= _noise_tags(f"per_layer/{name}/", scale, lower)
         return {self.prefix + tag: float(value) if math.isfinite(value) else np.nan for tag, value in values.items()}
+
+
+def _quantiles(norms: Array) -> list[float]:
+    """Of sorted norms, with the largest."""
+    places = [round(share * (len(norms) - 1)) for share in (*formats.QUANTILES, 1)]
+    return list(norms[places].tolist()) if len(norms) else [np.nan] * len(places)
 
 
 def _circumstances(tracker: Tracker, size: int) -> Json:

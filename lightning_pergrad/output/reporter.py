@@ -9,23 +9,26 @@ from pathlib import Path
 from tqdm import tqdm
 
 from lightning_pergrad.base.aliases import Json
-from lightning_pergrad.output import events, formats, sample_frames
+from lightning_pergrad.output import events, formats, sample_frames, stored
 from lightning_pergrad.output.folder import Claimant, Folder
 from lightning_pergrad.output.interval import Interval
 from lightning_pergrad.output.journal import Journal
 from lightning_pergrad.output.loggers import Loggers, Scalars
+from lightning_pergrad.samples import listed
 from lightning_pergrad.samples.details import SampleDetails
-from lightning_pergrad.samples.preview_data import previews_in, without_previews
+from lightning_pergrad.samples.preview_data import Album, previews_in, without_previews
 from lightning_pergrad.samples.ranking import OF_EACH_CAUSE, Ranking
 from lightning_pergrad.samples.sample_table import SampleTable
 from lightning_pergrad.statistics.outliers import Outlier
 
-#: The samples in the table: one for each step so far within these limits, and this many once training has ended.
-_FEWEST, _MOST, _FINAL = 1000, 10_000, 1_000_000
+#: The samples in the table: one for each step so far within these limits, until training has ended.
+_FEWEST, _MOST = 1000, 10_000
 #: Files that are rewritten whole wait this many times as long as they took, and at least this many seconds.
 _REST, _PAUSE = 200, 2.0
-#: The number of samples that go to the loggers, to the dashboard, and beside each one there as similar to it.
-_SENT, _SHOWN, SIMILAR = 100, 1000, 6
+#: The details of a new outlier wait for less.
+_SHORT_REST = 50
+#: The number of samples that go to the loggers.
+_SENT = 100
 #: Layers are written no closer than this share of the step apart, which bounds the history of any run.
 _LAYER_SPACING = 1 / 400
 
@@ -70,7 +73,11 @@ class Reporter:
         #: For each optimizer, its layers' names and the step at which their values were last written.
         self._layers: dict[int, tuple[tuple[str, ...], int]] = {}
         self._previews: Json = {"outliers": {}, "samples": []}
-        self._next_rewrite = 0.0
+        self._album = Album()
+        #: What the details say of the sample table, and whether there are outliers that they lack.
+        self._about_table: Json = {}
+        self._has_news = False
+        self._next_rewrite = self._next_news = 0.0
 
     def claim(self, claimant: Claimant) -> str | None:
         """Make sure that the folder is this run's, before anything is written to it. See `Folder.claim`."""
@@ -94,20 +101,23 @@ class Reporter:
 
     def write_outliers(self, intervals: Sequence[Interval], extreme: Sequence[Outlier]) -> None:
         """For TensorBoard's own tabs. The logger's events are no place for previews, so these have their own file."""
+        self._has_news |= bool(extreme)
         for interval in intervals:
             own = [outlier for outlier in extreme if outlier.optimizer == interval.table.optimizer]
             if own and self.folder is not None and self._to.has_events:
                 self._outlier_events = self._outlier_events or events.EventFile(self.folder.private(self._run))
                 self._outlier_events.add(events.outliers(interval.prefix, own), interval.step)
 
-    def write_history(self, intervals: Sequence[Interval], carried: Sequence[Outlier], first_step: int) -> None:
-        """Readers drop what earlier fits wrote from `first_step` on."""
+    def write_history(
+        self, intervals: Sequence[Interval], carried: Sequence[Outlier], first_step: int, resumed: Json | None
+    ) -> None:
+        """Readers drop what earlier fits wrote from `first_step` on. `resumed` says `from` which folder, if it was."""
         if self._history is None:
             return
         lines: list[Json] = []
         layers = {} if self._history.begins_file else dict(self._layers)
         if self._history.begins_file:
-            lines.append({"version": formats.VERSION, "first_step": first_step})
+            lines.append({"version": formats.VERSION, "first_step": first_step, "resumed": resumed})
         if flagged := [*carried, *(outlier for interval in intervals for outlier in interval.outliers)]:
             flags = [[o.step, o.optimizer, o.position, o.sample_id, float(f"{o.norm:.6g}")] for o in flagged]
             lines.append({"flags": flags})
@@ -124,41 +134,69 @@ class Reporter:
         self._history.add("".join(f"\n{formats.as_json(line)}" for line in lines).encode())
         self._layers = layers
 
-    def write_previews(self, details: SampleDetails) -> None:
-        """Only if they have changed."""
+    def write_previews(self, details: SampleDetails, album: Album) -> None:
+        """Only those that have changed."""
+        if self.folder is None:
+            return
         previews = previews_in(details.stored())
-        if self.folder is not None and previews != self._previews:
-            formats.write_json(self._previews_path(self.folder), {"version": formats.VERSION, **previews})
+        if previews != self._previews:
+            formats.write_json(self._private(self.folder, formats.PREVIEWS), {"version": formats.VERSION, **previews})
             self._previews = previews
+        if album != self._album:
+            stored.write_album(self._private(self.folder, formats.ALBUM), album)
+            self._album = dict(album)
 
-    def _previews_path(self, folder: Folder) -> formats.Location:
-        return formats.locate(folder.private(self._run), formats.PREVIEWS.replace("*", self._run))
+    def _private(self, folder: Folder, pattern: str) -> formats.Location:
+        return formats.locate(folder.private(self._run), pattern.replace("*", self._run))
 
-    def write_samples(self, samples: SampleTable, details: SampleDetails, final: bool) -> None:
-        """Replace the sample table, the details and the previews, if they are due."""
+    def write_samples(
+        self,
+        samples: SampleTable,
+        details: SampleDetails,
+        album: Album,
+        illustrate: Callable[[Ranking], None],
+        final: bool,
+    ) -> None:
+        """Replace the sample table, the details and the previews, if they are due.
+
+        Args:
+            illustrate: Adds a running fit's suspects to the `album`.
+        """
         folder, started = self.folder, time.monotonic()
-        if folder is None or not self._status or not (final or started >= self._next_rewrite):
+        if folder is None or not self._status:
+            return
+        if not final and started < self._next_rewrite:
+            if self._has_news and started >= self._next_news:
+                self._write_details(folder, details, album)
+                self._next_news = started + _SHORT_REST * (time.monotonic() - started)
             return
         step = max(status["step"] for status in self._status.values())
         try:
-            ranking = samples.rank(_FINAL if final else min(max(step, _FEWEST), _MOST), compare=final)
+            ranking = samples.rank(listed.FINAL if final else min(max(step, _FEWEST), _MOST), compare=final)
             if ranking.total:
                 sample_frames.write_table(folder / formats.SAMPLES, sample_frames.frame(ranking.columns))
-            self.write_previews(details)
-            previews = os.path.relpath(self._previews_path(folder), folder.path)
-            about = {"version": formats.VERSION, "status": list(self._status.values()), "previews": previews}
-            about |= _about_samples(samples, ranking, final) | without_previews(details.stored())
-            formats.write_json(folder / formats.DETAILS, about)
+            if not final:
+                illustrate(ranking)
+            self._about_table = _about_samples(samples, ranking, final)
+            self._write_details(folder, details, album)
         finally:
             self._next_rewrite = started + max(_PAUSE, _REST * (time.monotonic() - started))
         if final and ranking.total:
             top = sample_frames.frame(ranking.top(_SENT).columns)
             self._to.loggers.log_table(f"{folder.label}/suspects", top, step)
 
+    def _write_details(self, folder: Folder, details: SampleDetails, album: Album) -> None:
+        self._has_news = False
+        self.write_previews(details, album)
+        about = {"version": formats.VERSION, "status": list(self._status.values())}
+        for name, pattern in (("previews", formats.PREVIEWS), ("album", formats.ALBUM)):
+            about[name] = os.path.relpath(self._private(folder, pattern), folder.path)
+        formats.write_json(folder / formats.DETAILS, about | self._about_table | without_previews(details.stored()))
+
     def archive(self, samples: SampleTable, step: int) -> None:
         """Keep the sample table as it stands under a name of its own."""
         if self.folder is not None and len(samples):
-            table = sample_frames.frame(samples.rank(_FINAL, compare=True).columns)
+            table = sample_frames.frame(samples.rank(listed.FINAL, compare=True).columns)
             sample_frames.write_table(self.folder / f"samples-before-step-{step}.csv", table)
 
     def write_batch(self, number: int, step: int, data: bytes) -> formats.Location | None:
@@ -172,23 +210,23 @@ class Reporter:
 def _status(interval: Interval) -> Json:
     table, facts = interval.table, interval.table.facts[-1]
     status = {"optimizer": table.optimizer, "step": facts.step, "layer_labels": table.layers.labels}
+    status["chosen"] = table.layers.chosen
     return status | {"no_variance": facts.no_variance and str(facts.no_variance)} | facts.coverage.stored()
 
 
 def _about_samples(samples: SampleTable, ranking: Ranking, final: bool) -> Json:
     """The table's most telling rows, and its summary. Similar samples are sought only for the `final` one."""
-    watched = ranking.watched() if final else []
-    nearest = ([(key, round(distance, 4)) for key, distance in each] for each in samples.similar(watched, SIMILAR))
     audit = {
         "samples": ranking.total,
         "basis": ranking.basis,
         "causes": ranking.counts,
         "by_cause": ranking.by_cause(),
-        "similar": list(zip(watched, nearest, strict=True)),
+        "similar": list(listed.similar(samples, ranking).items()) if final else [],
+        "classes": 1 + max(int(ranking.columns[name].max(initial=-1)) for name in ("label", "suggested_label")),
         "compared": ranking.compared,
     }
     suspects = {}
-    for name, column in ranking.top(_SHOWN, OF_EACH_CAUSE).columns.items():
+    for name, column in ranking.top(listed.SHOWN, OF_EACH_CAUSE).columns.items():
         if column.dtype.kind == "f":
             suspects[name] = [float(f"{x:.6g}") if x == x else None for x in column.tolist()]
         elif column.dtype.kind == "i":

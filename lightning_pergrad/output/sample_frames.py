@@ -2,6 +2,8 @@
 
 import io
 from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import pandas as pd
 from lightning_pergrad.base.aliases import Json, SampleId
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.cells import id_cell, read_id, text_cell
+from lightning_pergrad.samples.preview_data import Album
 
 #: The type of each column, in order. `base_index` is there only under a `Subset`.
 COLUMNS: dict[str, Any] = {
@@ -51,10 +54,11 @@ def frame(columns: Mapping[str, Any]) -> pd.DataFrame:
     return table.astype(dict.fromkeys(whole, "int64"))
 
 
-def with_preview_column(table: pd.DataFrame, details: Json) -> pd.DataFrame:
+def with_preview_column(table: pd.DataFrame, details: Json, album: Album) -> pd.DataFrame:
     """Each sample's preview is text, or a picture as a `data:` URL."""
     entries = [(outlier["sample"], outlier) for outlier in reversed(details["outliers"])] + list(details["samples"])
-    previews = {sample: entry["preview"] for sample, entry in entries if entry.get("preview")}
+    previews = {sample: json.loads(album[sample]) for sample in album.keys() & table["sample"].tolist()}
+    previews |= {sample: entry["preview"] for sample, entry in entries if entry.get("preview")}
     texts = {key: f"data:image/png;base64,{x['png']}" if "png" in x else x["text"] for key, x in previews.items()}
     return table.assign(preview=pd.Series(map(texts.get, table["sample"].tolist()), table.index, object))
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from lightning_pergrad.base.aliases import Json
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.formats import Location
-from lightning_pergrad.samples.preview_data import with_previews
+from lightning_pergrad.samples.preview_data import Album, with_previews
 
 Stamp = tuple[tuple[str, int, int], ...]
 
@@ -32,6 +32,8 @@ class History:
     #: For each optimizer, a line for each logging step. Those with `layers` also have `layer_names`.
     lines: dict[int, list[Json]] = field(default_factory=dict)
     flags: list[Flag] = field(default_factory=list)
+    #: If the run's earlier steps are elsewhere: its first `step` here, and the folder that it came `from` if known.
+    resumed: Json | None = None
 
     def flags_of(self, optimizer: int) -> list[Flag]:
         return [flag for flag in self.flags if flag.optimizer == optimizer]
@@ -67,8 +69,21 @@ def find_previews(run: str, folders: Iterable[Location]) -> Json | None:
         for sibling in formats.entries(parent):
             path = formats.locate(parent, sibling, formats.PREVIEWS.replace("*", run))
             if sibling.startswith(name) and (previews := formats.read_json(path)):
-                return previews
+                return previews | {"album": _album(formats.locate(parent, sibling, formats.ALBUM.replace("*", run)))}
     return None
+
+
+def read_album(folder: Location) -> Album:
+    if (name := read_details(folder).get("album")) is None:
+        return {}
+    path = formats.locate(folder, name)
+    return _latest_album(path, stamp(formats.split(path)[0], formats.ALBUM))
+
+
+def write_album(path: Location, album: Album) -> None:
+    """After a header, each line is a sample and its preview."""
+    lines = [f"[{formats.as_json(sample)},{preview}]\n" for sample, preview in album.items()]
+    formats.write(path, "".join([formats.as_json({"version": formats.VERSION}), "\n", *lines]).encode())
 
 
 def status_of(details: Json, optimizer: int) -> Json | None:
@@ -80,12 +95,15 @@ def status_of(details: Json, optimizer: int) -> Json | None:
 def _history(folder: Location, files: Stamp) -> History:
     lines: dict[int, list[Json]] = defaultdict(list)
     flags: list[Flag] = []
+    resumed = None
     for name, *_ in files:
         names: dict[int, list[str] | None] = {}
         earlier: set[tuple[int, ...]] = set()
         for line in _lines(formats.locate(folder, name)):
             if "version" in line:
                 formats.check_version(line["version"])
+                if name == files[0][0] and line.get("resumed"):
+                    resumed = line["resumed"] | {"step": line["first_step"]}
                 for kept in lines.values():
                     kept[:] = [old for old in kept if old["step"] < line["first_step"]]
                 flags = [flag for flag in flags if flag.step < line["first_step"]]
@@ -95,7 +113,7 @@ def _history(folder: Location, files: Stamp) -> History:
             elif "step" in line:
                 names[line["optimizer"]] = line.get("layer_names") or names.get(line["optimizer"])
                 lines[line["optimizer"]].append(line | {"layer_names": names[line["optimizer"]]})
-    return History({optimizer: kept for optimizer, kept in lines.items() if kept}, flags)
+    return History({optimizer: kept for optimizer, kept in lines.items() if kept}, flags, resumed)
 
 
 def _lines(path: Location) -> Iterator[Json]:
@@ -115,3 +133,21 @@ def _details(folder: Location, _: Stamp) -> Json:
     # Before version 3, the previews were among the details.
     previews = "previews" in details and formats.read_json(formats.locate(folder, details["previews"]))
     return with_previews(details, previews) if previews else details
+
+
+def _album(path: Location) -> Album:
+    """A copy of the folder may lack the file, or its end."""
+    try:
+        _, *lines = formats.read(path).decode(errors="replace").split("\n")
+    except FileNotFoundError:
+        return {}
+    album, decoder = Album(), json.JSONDecoder()
+    for line in lines[:-1]:
+        sample, end = decoder.raw_decode(line, 1)
+        album[sample] = line.rstrip()[end + 1 : -1]
+    return album
+
+
+@functools.lru_cache(maxsize=2)
+def _latest_album(path: Location, _: Stamp) -> Album:
+    return _album(path)

@@ -39,7 +39,7 @@ class Queries(ABC):
         if not len(state.samples):
             warnings.warn(_NO_TABLE, stacklevel=2)
         ranking = state.samples.rank(len(state.samples), compare=True)
-        return with_preview_column(frame(ranking.columns), state.details.stored())
+        return with_preview_column(frame(ranking.columns), state.details.stored(), state.album)
 
     def similar(self, sample: Any, count: int = 10) -> pd.DataFrame:
         """The rows of the `count` samples that are most like this one, nearest first, with their `distance`."""
@@ -53,6 +53,6 @@ class Queries(ABC):
                 "samples, and not in checkpoints: after resuming, a sample has one once it has been trained on again."
             )
         ids, distances = zip(*nearest, strict=True)
-        rows = with_preview_column(frame(state.samples.rows(ids)), state.details.stored())
+        rows = with_preview_column(frame(state.samples.rows(ids)), state.details.stored(), state.album)
         rows.insert(1, "distance", distances)
         return rows

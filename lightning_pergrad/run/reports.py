@@ -1,6 +1,7 @@
 """What happens at a logging step: the run's state takes in the tables of steps, and rank 0 writes what they show."""
 
 import dataclasses
+import functools
 import io
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,8 @@ from lightning_pergrad.base.containment import PREVIEW, TRACK, WRITE, Safeguard
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.console import Console
 from lightning_pergrad.output.interval import Interval
-from lightning_pergrad.output.reporter import SIMILAR, Destinations, Reporter
+from lightning_pergrad.output.reporter import Destinations, Reporter
+from lightning_pergrad.run.illustrator import Illustrator
 from lightning_pergrad.run.settings import Settings
 from lightning_pergrad.run.state import RunState
 from lightning_pergrad.samples.details import Backlog, SampleDetails
@@ -30,9 +32,6 @@ from lightning_pergrad.statistics.outliers import Outlier
 from lightning_pergrad.statistics.ranks import Ranks
 from lightning_pergrad.statistics.step_table import StepTable
 
-#: When a fit ends, up to this many of the suspects' neighbours are read for their previews.
-_NEIGHBOURS = 300
-
 
 class Reports:
     """Owns the run's `state` for the length of a fit."""
@@ -45,15 +44,17 @@ class Reports:
         id_key = None if callable(settings.sample_id) else settings.sample_id
         context = PreviewContext(Decoder(settings.tokenizer), settings.class_names, id_key=id_key)
         self.examiner = Examiner(context, settings.preview, safeguard)
+        self._illustrator = Illustrator(self.examiner, ranks, safeguard)
         self.console = Console(to, safeguard, self._writes, self._notice)
         self._continue(state)
 
     def _continue(self, state: RunState) -> None:
         self.state, self._claimant, self._reporter = state, state.claimant(), Reporter(self._to, state.run)
         self._is_released = False
+        self._resumed = {"from": state.previews_folder} if state.trackers else None
         folder, label = self._reporter.folder, formats.label(self._to.name)
         if self._settings.preview is False:
-            state.details = SampleDetails(without_previews(state.details.stored()))
+            state.details, state.album = SampleDetails(without_previews(state.details.stored())), {}
         elif folder is not None:
             earlier = [] if self._to.resumed_from is None else [formats.locate(self._to.resumed_from, label)]
             with self._safeguard("find the checkpoint's previews"):
@@ -64,7 +65,7 @@ class Reports:
         self.release()
         self.examiner.forget()
         if state.run == self.state.run:
-            state.add_previews(previews_in(self.state.details.stored()))
+            state.add_previews(previews_in(self.state.details.stored()) | {"album": self.state.album})
         state.samples.base_indices = self.state.samples.base_indices
         self._continue(state)
 
@@ -99,8 +100,10 @@ class Reports:
                 usual = {optimizer: tracker.usual for optimizer, tracker in state.trackers.items()}
                 found = self.examiner.examine(state.backlog, usual, wanted, final)
             evidence = [found] if alone else list(self._ranks.exchange("report", found).values())
+            outliers, extreme = self._file(evidence) if self._writes else ([], [])
+            if final:
+                self._illustrator.finish(state, alone, reader)
             if self._writes:
-                outliers, extreme = self._file(evidence, reader)
                 self._write(intervals, extreme, final)
                 self._say(intervals, outliers, final)
         finally:
@@ -123,7 +126,7 @@ class Reports:
             details.watch(samples.watched_among(np.concatenate([as_array(list(details.samples)), *recent])))
         return details.wanted(math.inf if final or not tables else tables[-1].facts[-1].step)
 
-    def _file(self, evidence: list[RankEvidence], reader: Reader | None) -> tuple[list[Outlier], list[Outlier]]:
+    def _file(self, evidence: list[RankEvidence]) -> tuple[list[Outlier], list[Outlier]]:
         """Add the evidence to the details. Returns the backlog's outliers with theirs, and the extreme ones."""
         state, details, names = self.state, self.state.details, self.examiner.context.class_names
         outliers: tuple[list[Outlier], list[Outlier]] = [], []
@@ -136,12 +139,6 @@ class Reports:
             for table, _ in state.backlog:
                 details.follow(table)
             details.class_names = None if names is None else list(names)
-        if reader is not None and self.examiner.store is not None:
-            with self._safeguard("read samples for their previews"):
-                nearest = (other for each in state.samples.similar(list(details.samples), SIMILAR) for other, _ in each)
-                others = [other for other in dict.fromkeys(nearest) if other not in details.samples]
-                for sample, found in self.examiner.read(reader, details.lacking() + others[:_NEIGHBOURS]):
-                    details.show(sample, found)
         return outliers
 
     def _write(self, intervals: list[Interval], extreme: list[Outlier], final: bool) -> None:
@@ -154,10 +151,12 @@ class Reports:
             return
         with self._safeguard(WRITE):
             if intervals:
-                reporter.write_history(intervals, state.carried, min(table.facts[0].step for table, _ in state.backlog))
+                first_step = min(table.facts[0].step for table, _ in state.backlog)
+                reporter.write_history(intervals, state.carried, first_step, self._resumed)
                 reporter.write_outliers(intervals, extreme)
         with self._safeguard(WRITE):
-            reporter.write_samples(state.samples, state.details, final)
+            illustrate = functools.partial(self._illustrator.keep_up, state.album)
+            reporter.write_samples(state.samples, state.details, state.album, illustrate, final)
 
     def _say(self, intervals: list[Interval], outliers: list[Outlier], final: bool) -> None:
         state = self.state
@@ -191,7 +190,7 @@ class Reports:
         previews = previews_in(self.state.details.stored())
         if any(previews.values()) and self._claim():
             with self._safeguard(WRITE):
-                self._reporter.write_previews(self.state.details)
+                self._reporter.write_previews(self.state.details, self.state.album)
         return self.state.state()
 
     def release(self) -> None:
@@ -205,6 +204,7 @@ class Reports:
         """From `step` on, ids stand for other samples."""
         samples, self.state.samples = self.state.samples, SampleTable()
         self.state.details.samples.clear()
+        self.state.album.clear()
         self.examiner.forget()
         if self._writes:
             self._safeguard.warn("the dataset has changed, so its sample table is set aside and a new one begins.")

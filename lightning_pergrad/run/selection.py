@@ -27,7 +27,8 @@ class Selection:
         if self.all and not self.tensors:
             some = ", ".join(list(self.all)[:3])
             raise ValueError(f"include and exclude leave no parameter to measure. Names look like: {some}")
-        self.layers = Layers(self.tensors, any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules()))
+        are_synced = any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules())
+        self.layers = Layers(self.tensors, are_synced, _share(self.tensors, self.all))
         self._owners = {name: id(t.owner if isinstance(t, FlatShard) else t) for name, t in self.tensors.items()}
         self._trained: dict[tuple[int, ...], dict[str, Tensor]] = {}
 
@@ -45,3 +46,11 @@ class Selection:
             trained = {name: self.tensors[name] for name, key in self._owners.items() if key in keys}
             self._trained = dict(list(self._trained.items())[-15:]) | {held: trained}
         return trained
+
+
+def _share(chosen: dict[str, Tensor], everything: dict[str, Tensor]) -> float:
+    """Of the trained elements."""
+    if len(chosen) == len(everything):
+        return 1.0
+    part, whole = (sum(t.numel() for t in each.values() if t.requires_grad) for each in (chosen, everything))
+    return part / whole if whole else 1.0

@@ -14,7 +14,7 @@ from lightning_pergrad.output import formats
 from lightning_pergrad.output.folder import Claimant
 from lightning_pergrad.output.stored import History, find_previews
 from lightning_pergrad.samples.details import SampleDetails
-from lightning_pergrad.samples.preview_data import with_previews, without_previews
+from lightning_pergrad.samples.preview_data import Album, with_previews, without_previews
 from lightning_pergrad.samples.sample_table import SampleTable
 from lightning_pergrad.samples.usual import Usual, UsualError
 from lightning_pergrad.statistics.outliers import Flagged, Outlier
@@ -33,6 +33,7 @@ class RunState:
     trackers: dict[int, Tracker] = field(default_factory=dict)
     samples: SampleTable = field(default_factory=SampleTable)
     details: SampleDetails = field(default_factory=SampleDetails)
+    album: Album = field(default_factory=dict)
     #: The steps that have not been reported yet, with their outliers.
     backlog: list[tuple[StepTable, Flagged]] = field(default_factory=list)
     #: The outliers that were in the backlog when the checkpoint was saved.
@@ -46,7 +47,8 @@ class RunState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled model may take its callback along, so this has no training data either."""
-        return vars(self) | {"backlog": [], "details": SampleDetails(without_previews(self.details.stored()))}
+        details = SampleDetails(without_previews(self.details.stored()))
+        return vars(self) | {"backlog": [], "details": details, "album": {}}
 
     def add(self, table: StepTable, keeps_samples: bool) -> None:
         if table.optimizer not in self.trackers:
@@ -87,6 +89,7 @@ class RunState:
 
     def add_previews(self, previews: Json) -> None:
         self.details = SampleDetails(with_previews(self.details.stored(), previews))
+        self.album = previews["album"] | self.album
 
     def noise_scales(self, optimizer: int) -> dict[str, tuple[float, float, float]]:
         """The noise scale and the ends of its interval, for the model as `""` and for each layer that was measured."""

@@ -40,6 +40,11 @@ class Columns:
             self.form = _form(np.clip(self.deviations(rows), -3, 3))
         return True
 
+    def usual_range(self) -> list[float | None]:
+        """Between which values nine in ten lie, over all columns."""
+        assert self._rows is not None
+        return [_plain(value) for value in np.quantile(self._rows, [0.05, 0.95]).tolist()]
+
     def deviations(self, values: Array) -> Array:
         """From each column's median. In a column that never varied, any other value counts as 99."""
         with np.errstate(all="ignore"):
@@ -60,7 +65,14 @@ def _form(scores: Array) -> Literal["row", "series", "image"]:
         and correlation(side) > max(0.25, correlation(side // 2) + 0.1, correlation(side - 2))
     ):
         return "image" if correlation(1) > 0.1 else "row"
-    return "series" if width >= 12 and correlation(1) > 0.5 else "row"
+    return "series" if width >= 12 and _is_smooth(scores) else "row"
+
+
+def _is_smooth(scores: Array) -> bool:
+    """Whether nearly every column is closer to the next than to the others. In a table, only some are."""
+    steps = np.square(np.diff(scores)).mean(0)
+    between_any_two = 2 * scores.var(1).mean()
+    return bool(np.quantile(steps, 0.9) < 0.75 * between_any_two)
 
 
 def row(fields: Sequence[tuple[str, Tensor, Columns | None]]) -> tuple[str, list[list[Any]]]:

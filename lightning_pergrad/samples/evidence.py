@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_pergrad.base import torch_internals
-from lightning_pergrad.base.aliases import Array, SampleId
+from lightning_pergrad.base.aliases import Array, Json, SampleId
 from lightning_pergrad.base.containment import PREVIEW, Safeguard
 from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.engine.parameters import layer_of
@@ -20,6 +20,7 @@ from lightning_pergrad.samples.excerpts import ExcerptStore, KeptExample
 from lightning_pergrad.samples.passages import ByPosition, Decoder
 from lightning_pergrad.samples.preview_data import key_of
 from lightning_pergrad.samples.previews import Preview, PreviewContext, Seen
+from lightning_pergrad.samples.shelf import Shelf
 from lightning_pergrad.statistics.outliers import extremity
 from lightning_pergrad.statistics.step_rows import by_layer
 from lightning_pergrad.statistics.step_table import StepTable
@@ -68,6 +69,7 @@ class Examiner:
         #: The samples that lack a preview, and are to be kept from any batch that has them.
         self._wanted: frozenset[SampleId] = frozenset()
         self._waiting: dict[SampleId, _Sighting] = {}
+        self._shelf = Shelf()
 
     def look_in(self, *holders: Any) -> None:
         """Find a tokenizer and the classes' names in these models, loaders and modules, unless they are known."""
@@ -89,11 +91,12 @@ class Examiner:
 
         if self.store is not None:
             with self._safeguard(PREVIEW), torch_internals.measuring(), torch_internals.without_function_modes():
+                self.store.keeps_large = ids is not None and self._shelf.is_filling
                 return self.store.keep(batch, result, columns, wanted)
         return None
 
     def forget(self) -> None:
-        self._wanted, self._waiting = frozenset(), {}
+        self._wanted, self._waiting, self._shelf = frozenset(), {}, Shelf()
 
     def examine(
         self, backlog: Backlog, usual: Mapping[int, Array], wanted: Sequence[SampleId], final: bool
@@ -105,17 +108,25 @@ class Examiner:
         """
         try:
             self._learn_columns()
+            if self.store is not None and backlog:
+                self._shelf.add(table for table, _ in backlog)
             return RankEvidence(dict(self._of_outliers(backlog, usual)), self._of_suspects(backlog, wanted, final))
         finally:
             if self.store is not None:
                 self.store.clear()
 
-    def read(self, reader: Reader, samples: Sequence[SampleId]) -> Iterator[tuple[SampleId, Evidence]]:
+    def draw(self, samples: Sequence[SampleId]) -> Iterator[tuple[SampleId, Json]]:
+        """The previews of those samples that are on the shelf."""
+        for example, seen in self._shelf.find(samples):
+            assert seen.sample is not None
+            yield seen.sample, self._preview(example, seen).stored()
+
+    def read(self, reader: Reader, samples: Sequence[SampleId]) -> Iterator[tuple[SampleId, Json]]:
         """The previews of samples that were not kept from training."""
-        for sample, example in reader(samples) if samples else ():
+        for sample, example in reader(samples):
             # The user's function may fail on what the step never saw, which must not end the fit.
             shown = self._custom and self._custom(example)
-            yield sample, Evidence({}, stored=Preview.of(example, shown, self.context, Seen(sample)).stored())
+            yield sample, Preview.of(example, shown, self.context, Seen(sample)).stored()
 
     def _of_outliers(self, backlog: Backlog, usual: Mapping[int, Array]) -> Iterator[tuple[str, Evidence]]:
         flagged = [(table, row, outlier) for table, outliers in backlog for row, outlier in outliers.items()]
@@ -146,12 +157,15 @@ class Examiner:
     def _evidence(self, sighting: _Sighting, first_layer: str | None = None) -> Evidence:
         if (example := sighting.example) is not None:
             with self._safeguard(PREVIEW):
-                shown = self._custom and self._safeguard.call_user(self._custom, example.data)
-                labels, losses, norms = (None if each is None else each.tolist() for each in example.positions)
-                positions = sighting.seen.positions._replace(labels=labels, losses=losses, norms=norms)
-                preview = Preview.of(example.data, shown, self.context, sighting.seen._replace(positions=positions))
+                preview = self._preview(example, sighting.seen)
                 return Evidence(_shares(sighting), first_layer, preview.content, preview.stored())
         return Evidence(_shares(sighting), first_layer)
+
+    def _preview(self, example: KeptExample, seen: Seen) -> Preview:
+        shown = self._custom and self._safeguard.call_user(self._custom, example.data)
+        labels, losses, norms = (None if each is None else each.tolist() for each in example.positions)
+        positions = seen.positions._replace(labels=labels, losses=losses, norms=norms)
+        return Preview.of(example.data, shown, self.context, seen._replace(positions=positions))
 
     def _learn_columns(self) -> None:
         """A row's values are extreme only beside those of other rows."""

@@ -25,7 +25,8 @@ from lightning_pergrad.statistics.ledger import Ledger, Span
 
 #: The store holds this many bytes on the host. A byte that stays on the device counts as this many.
 _MAX_BYTES, _ON_DEVICE = 256 << 20, 10
-#: A batch of this many bytes is kept whole. So are larger ones among the first examples, which show what is usual.
+#: A batch of this many bytes is kept whole. So are larger ones while the shelf is filling, and among the first
+#: examples, which show what is usual.
 _WHOLE_BYTES, _FIRST_WHOLE_BYTES, _FIRST = 256 << 10, 4 << 20, 512
 #: Of any other, up to this many examples are picked by each criterion, as far as they fit in this many bytes.
 _PICKED, _PICKED_BYTES = 12, 2 << 20
@@ -50,11 +51,38 @@ class _Placeholder:
     name: str
 
 
-class Excerpt:
-    """What is kept of one micro-batch."""
+class HostRows(NamedTuple):
+    """A stacked batch on the host, or the examples that were `picked` from it."""
 
-    def __init__(self, size: int, spans: dict[str, Span], outline: Any, ragged: Batch | None) -> None:
-        self._size, self._spans, self._outline, self._ragged = size, spans, outline, ragged
+    size: int
+    picked: list[int] | None
+    tensors: dict[str, Tensor]
+    #: The batch with placeholders for its tensors.
+    outline: Any
+    nbytes: int
+
+    def copy(self) -> "HostRows":
+        """One that does not keep the ledger's pages alive."""
+        return self._replace(tensors={name: tensor.clone() for name, tensor in self.tensors.items()})
+
+    def example(self, position: int) -> KeptExample:
+        at = position if self.picked is None else self.picked.index(position)
+        rows = {name: tensor[at].clone() for name, tensor in self.tensors.items()}
+
+        def fill(value: Any) -> Any:
+            if isinstance(value, _Placeholder):
+                return rows.get(value.name)
+            is_listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
+            return value[position] if is_listed and len(value) == self.size else value
+
+        return KeptExample(map_batch(fill, self.outline, leaves=_Placeholder), list(map(rows.get, _BY_POSITION)))
+
+
+class Excerpt:
+    """What is kept of one micro-batch, in `nbytes`."""
+
+    def __init__(self, size: int, spans: dict[str, Span], outline: Any, ragged: Batch | None, nbytes: int) -> None:
+        self._size, self._spans, self._outline, self._ragged, self.nbytes = size, spans, outline, ragged, nbytes
         # A ragged batch cannot be cut by positions that are on the device. It is held as it is, until it is written to.
         self._versions = _versions(ragged)
         self._is_dropped = False
@@ -62,24 +90,25 @@ class Excerpt:
     def drop(self) -> None:
         self._spans, self._outline, self._ragged, self._is_dropped = {}, None, None, True
 
+    def on_host(self) -> HostRows | None:
+        """`None` for a batch that is ragged, or has been dropped. This waits for the device."""
+        return None if self._is_dropped or self._ragged is not None else self._rows()
+
+    def _rows(self) -> HostRows:
+        tensors = {name: span.on_host() for name, span in self._spans.items()}
+        picked = tensors.pop("picked").tolist() if "picked" in tensors else None
+        return HostRows(self._size, picked, tensors, self._outline, self.nbytes)
+
     def example(self, position: int) -> KeptExample | None:
         """`None` if it was not kept. This waits for the device."""
-        picked = self._spans["picked"].array().tolist() if "picked" in self._spans else range(self._size)
-        if self._is_dropped or position not in picked or _versions(self._ragged) != self._versions:
+        if self._is_dropped or _versions(self._ragged) != self._versions:
             return None
-        rows = {name: span.on_host()[picked.index(position)].clone() for name, span in self._spans.items()}
-
-        def fill(value: Any) -> Any:
-            if isinstance(value, _Placeholder):
-                return rows.get(value.name)
-            is_listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
-            return value[position] if is_listed and len(value) == self._size else value
-
+        rows = self._rows()
+        if rows.picked is not None and position not in rows.picked:
+            return None
         if self._ragged is None:
-            data = map_batch(fill, self._outline, leaves=_Placeholder)
-        else:
-            data = map_batch(_copy_to_host, self._ragged.example(position))
-        return KeptExample(data, [rows.get(name) for name in _BY_POSITION])
+            return rows.example(position)
+        return rows.example(position)._replace(data=map_batch(_copy_to_host, self._ragged.example(position)))
 
     def whole_fields(self) -> Iterator[tuple[Path, Span]]:
         """The tensors of a stacked batch that was kept whole, with its examples along their first dimension."""
@@ -93,11 +122,13 @@ class ExcerptStore:
 
     def __init__(self) -> None:
         self._ledger = Ledger()
-        self._excerpts: deque[tuple[Excerpt, int]] = deque()
+        self._excerpts: deque[Excerpt] = deque()
         self._nbytes = self._examples = 0
+        #: Whether large batches are kept whole too.
+        self.keeps_large = False
 
     def __iter__(self) -> Iterator[Excerpt]:
-        return (excerpt for excerpt, _ in self._excerpts)
+        return iter(self._excerpts)
 
     def keep(
         self, batch: Batch, result: BatchResult, columns: dict[str, Tensor], wanted: Callable[[], list[int]]
@@ -108,14 +139,15 @@ class ExcerptStore:
         if batch.is_stacked:
             outline, held = _take_apart(batch, tensors)
             nbytes = sum([tensor.nbytes for tensor in tensors.values() if tensor is not None])
-            if nbytes > (_FIRST_WHOLE_BYTES if self._examples < _FIRST else _WHOLE_BYTES):
+            if nbytes > (_FIRST_WHOLE_BYTES if self.keeps_large or self._examples < _FIRST else _WHOLE_BYTES):
                 tensors = _pick(tensors, _criteria(result, columns), _PICKED_BYTES * batch.size // nbytes, wanted())
         else:
             ragged, held = batch, _ON_DEVICE * _nbytes(batch.data)
-        excerpt = Excerpt(batch.size, self._ledger.write(tensors), outline, ragged)
+        spans = self._ledger.write(tensors)
+        excerpt = Excerpt(batch.size, spans, outline, ragged, held + self._ledger.nbytes - written)
         self._ledger.send_full()
-        self._excerpts.append((excerpt, held + self._ledger.nbytes - written))
-        self._nbytes, self._examples = self._nbytes + self._excerpts[-1][1], self._examples + batch.size
+        self._excerpts.append(excerpt)
+        self._nbytes, self._examples = self._nbytes + excerpt.nbytes, self._examples + batch.size
         while self._nbytes > _MAX_BYTES and len(self._excerpts) > 1:
             self._drop_oldest()
         return excerpt
@@ -126,9 +158,9 @@ class ExcerptStore:
             self._drop_oldest()
 
     def _drop_oldest(self) -> None:
-        excerpt, nbytes = self._excerpts.popleft()
+        excerpt = self._excerpts.popleft()
         excerpt.drop()
-        self._nbytes -= nbytes
+        self._nbytes -= excerpt.nbytes
 
 
 def _take_apart(batch: Batch, tensors: dict[str, Tensor | None]) -> tuple[Any, int]:

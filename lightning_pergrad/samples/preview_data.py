@@ -1,13 +1,17 @@
 """Taking the previews out of a run's details, and putting them back. This module does not import torch.
 
-Previews are training data. They go into one file in the run's folder, while the rest of the details also goes into
-checkpoints, which people share.
+Previews are training data. They go into files of their own in the run's folder, while the rest of the details also
+goes into checkpoints, which people share.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_pergrad.base.aliases import Json
+from lightning_pergrad.base.aliases import Json, SampleId
+
+#: The previews of many samples, each as JSON, which takes far less memory than its objects would. Those in the details
+#: are fewer, and from later visits.
+Album = dict[SampleId, str]
 
 
 def key_of(outlier: Mapping[str, Any]) -> str:

@@ -46,9 +46,11 @@ class Layers:
 
     Args:
         are_synced: The model has batch norm over all ranks.
+        chosen: The share of the model's trained parameters that `include` and `exclude` leave.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor], are_synced: bool = False) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], are_synced: bool = False, chosen: float = 1.0) -> None:
+        self.chosen = chosen
         self.names, self.are_synced = tuple(dict.fromkeys(map(layer_of, tensors))), are_synced
         numbers = {layer: number for number, layer in enumerate(self.names)}
         #: For each parameter: the number of its layer, and of its elements.
