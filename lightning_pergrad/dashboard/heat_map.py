@@ -29,6 +29,8 @@ class CellKind(enum.IntEnum):
     #: Version 1 wrote a zero for a layer that was frozen after it had been trained.
     FROZEN_OR_ZERO = 5
     NOT_FINITE = 6
+    #: The layer has a variance, but its signal cannot be told from zero yet.
+    EARLY = 7
 
 
 def heat_map(history: History, details: Json, optimizer: int, metric: str, zoom: range = ALL_STEPS) -> Json:
@@ -64,11 +66,17 @@ def heat_map(history: History, details: Json, optimizer: int, metric: str, zoom:
     }
     trained = np.array([~np.isin(list(names), _frozen(line, lacking)) for line in last], float)
     kinds = _kinds(cells, layer_groups.fold(trained, members) == 0, last, said["step"], stale=metric == "noise")
+    if metric == "noise" and said["kind"] != "withheld":
+        has_variance = np.isfinite(layer_groups.fold(_aligned(last, slice(1, 2), names)[:, 0], members))
+        has_variance &= np.array([["withheld" not in line] for line in last])
+        kinds[(kinds == CellKind.UNKNOWN) & has_variance] = CellKind.EARLY
     return {
         "metric": metric,
         "steps": [line["step"] for line in last],
         "rows": [{"path": path, "parent": parent, "layers": len(inside)} for path, parent, inside in rows],
-        "values": formats.pack(np.where(np.isin(kinds, (CellKind.UNKNOWN, CellKind.NOT_FINITE)), np.nan, cells).T),
+        "values": formats.pack(
+            np.where(np.isin(kinds, (CellKind.UNKNOWN, CellKind.NOT_FINITE, CellKind.EARLY)), np.nan, cells).T
+        ),
         "kinds": base64.b64encode(kinds.T.astype(np.uint8).tobytes()).decode(),
     }
 

@@ -20,10 +20,11 @@ from lightning_pergrad.dashboard.question import Question, Refusal
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.formats import Location
 from lightning_pergrad.output.link import whereabouts
-from lightning_pergrad.output.stored import callback_folders, stamp
+from lightning_pergrad.output.stored import callback_folders, has_ended, stamp
 
 _STATIC = Path(__file__).parent / "static"
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
+_LARGEST_FILE = 32 << 20
 # JSON has no word for these. Strings come first in the pattern, so that nothing inside one is touched.
 _NOT_FINITE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity')
 
@@ -39,6 +40,8 @@ _ANSWERS: dict[str, Callable[[Question], Any]] = {
     "/samples": review.listing,
     "/samples.csv": review.download,
     "/sample": review.sample,
+    "/tiles": review.tiles,
+    "/marks": review.marks,
     "/step": lambda question: responses.step(*question.subject, question.integer("step")),
 }
 
@@ -72,18 +75,24 @@ class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         flags, environ = self._context.flags, request.environ
         context, experiment = plugin_util.context(environ), plugin_util.experiment_id(environ)
         roots = [("", flags.logdir)] if flags.logdir else list(map(_named_root, (flags.logdir_spec or "").split(",")))
-        for run in self._context.data_provider.list_runs(context, experiment_id=experiment):
-            for prefix, root in roots if wanted.startswith(run.run_name) or not wanted else ():
-                if run.run_name.startswith(prefix):
-                    inside = [part for part in run.run_name.removeprefix(prefix).split("/") if part != "."]
+        runs = {run.run_name for run in self._context.data_provider.list_runs(context, experiment_id=experiment)}
+        # A run without a logger has no events for TensorBoard to find, so the folders that were named count too.
+        for run in sorted(runs | {f"{prefix}." for prefix, root in roots if root}):
+            for prefix, root in roots if wanted.startswith(run) or not wanted else ():
+                if run.startswith(prefix):
+                    inside = [part for part in run.removeprefix(prefix).split("/") if part != "."]
                     for label, folder in callback_folders(formats.locate(os.path.expanduser(root), *inside)):
-                        yield run.run_name if label == formats.FOLDER else f"{run.run_name}/{label}", folder
+                        yield run if label == formats.FOLDER else f"{run}/{label}", folder
 
     def _ask(self, answer: Callable[[Question], Any], request: Request) -> Any:
-        run = request.args.get("run", "")
+        """Parameters that are too long for a URL come as a form. Any other body is a file."""
+        if (request.content_length or 0) > _LARGEST_FILE:
+            raise Refusal(f"The file is larger than {_LARGEST_FILE >> 20} MiB.")
+        run = request.values.get("run", "")
+        upload = request.get_data() if request.method == "POST" and not request.form else None
         for name, folder in self._folders(request, run):
             if name == run:
-                return answer(Question(folder, request.args))
+                return answer(Question(folder, request.values, upload))
         raise Refusal("run must be a run that TensorBoard lists, with per-sample gradients.")
 
     def _runs(self, request: Request) -> list[Json]:
@@ -94,7 +103,8 @@ class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             runs.append(
                 {
                     "run": name,
-                    "changed": max(changed for *_, changed in files),
+                    "changed": max(changed for name, _, changed in files if name != formats.MARKS),
+                    "ended": has_ended(folder),
                     "size": sum(size for _, size, _ in files),
                     "files": [name for name, *_ in files],
                     "folder": whereabouts(folder),

@@ -1,6 +1,8 @@
 """A request about one run, with its parameters checked."""
 
+import contextlib
 import functools
+import json
 import re
 from collections.abc import Collection, Mapping
 
@@ -16,8 +18,10 @@ class Refusal(Exception):
 
 
 class Question:
-    def __init__(self, folder: Location, parameters: Mapping[str, str]) -> None:
-        self.folder, self._parameters = folder, parameters
+    """`upload` is the file that came with it."""
+
+    def __init__(self, folder: Location, parameters: Mapping[str, str], upload: bytes | None = None) -> None:
+        self.folder, self._parameters, self.upload = folder, parameters, upload
 
     @functools.cached_property
     def history(self) -> History:
@@ -45,6 +49,12 @@ class Question:
         if text is None:
             raise Refusal(f"{name} is missing.")
         return text
+
+    def strings(self, name: str) -> list[str]:
+        with contextlib.suppress(ValueError):
+            if isinstance(values := json.loads(self.text(name)), list):
+                return list(map(str, values))
+        raise Refusal(f"{name} must be a list in JSON.")
 
     def choice(self, name: str, options: Collection[str], otherwise: str) -> str:
         text = self.text(name, otherwise)

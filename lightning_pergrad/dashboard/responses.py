@@ -1,6 +1,7 @@
 """What the Overview and the Step view are sent. Ids go as text, which JavaScript cannot round."""
 
 import bisect
+import math
 from collections import Counter
 from collections.abc import Callable
 
@@ -9,8 +10,9 @@ import numpy as np
 from lightning_pergrad.base.aliases import Array, Json
 from lightning_pergrad.dashboard.question import ALL_STEPS
 from lightning_pergrad.output import formats, layer_groups
-from lightning_pergrad.output.stored import History, status_of
-from lightning_pergrad.output.verdict import verdict
+from lightning_pergrad.output.link import whereabouts
+from lightning_pergrad.output.stored import Flag, History, status_of
+from lightning_pergrad.output.verdict import onset, verdict
 
 #: No chart is wider than about this many points.
 _POINTS = 1500
@@ -50,15 +52,20 @@ def overview(history: History, details: Json, optimizer: int, zoom: range = ALL_
     """A long run's lines are thinned, keeping the largest norm of those between. Flags never are."""
     said, label = verdict_of(history, details, optimizer), labeller(history, details)
     everything, flags = history.lines[optimizer], history.flags_of(optimizer)
-    lines = within(_ended(everything, said["step"]), zoom)
+    lines = within(_ended(_without_flags(everything, flags), said["step"]), zoom)
     starts = np.arange(0, len(lines), -(-len(lines) // _POINTS))
     shown = [lines[end - 1] for end in (*starts[1:], len(lines))]
     quantiles = np.array([line["quantiles"] for line in shown]).T
     quantiles[-1] = np.fmax.reduceat([line["quantiles"][-1] for line in lines], starts)
     noise = np.array([line["noise"] for line in shown]).T
     sound = [line for line in everything if said["step"] is None or line["step"] < said["step"]]
-    spoiled = [o for o in details["outliers"] if (o["step"], o["optimizer"]) == (said["step"], optimizer)]
+    kept, began = [o for o in details["outliers"] if o["optimizer"] == optimizer], _blow_up(everything[-1])
+    spoiled = [o for o in kept if o["step"] == said["step"]]
     first_layer = said["layer"] or next((o["first_layer"] for o in spoiled if o["first_layer"]), None)
+    culprits = spoiled
+    if began is not None:
+        culprits = [o for o in kept if (o["step"], o["position"]) == (began["step"], began["position"])]
+    others = {other: verdict_of(history, details, other)["step"] for other in history.lines if other != optimizer}
     if first_layer:
         shown_as = label(first_layer)
         said |= {"layer": shown_as, "detail": said["detail"].replace(f" {first_layer}.", f" {shown_as}.")}
@@ -79,8 +86,39 @@ def overview(history: History, details: Json, optimizer: int, zoom: range = ALL_
         "noisiest": _noisiest(sound, label),
         "suspects": _suspects(details),
         "causes": details.get("audit", {}).get("causes"),
-        "spoiled": [{"position": o["position"], "preview": o["preview"]} for o in spoiled[:_SUSPECTS]],
+        "spoiled": [
+            {"position": o["position"], "preview": o["preview"], "layers": _relabelled(o["layers"][:3], label)}
+            for o in culprits[:_SUSPECTS]
+        ],
+        "blow_up": began,
+        "broken_elsewhere": sorted((other, step) for other, step in others.items() if step is not None),
+        "resumed": _resumed(history),
     }
+
+
+def _blow_up(line: Json) -> Json | None:
+    found: Json | None = line.get("blow_up")
+    return found and found | {"sample": _text(found["sample"]), "words": onset(found)}
+
+
+def _resumed(history: History) -> Json | None:
+    """With the earlier folder as the list of runs names it."""
+    resumed = history.resumed
+    return resumed and resumed | {"from": resumed["from"] and whereabouts(resumed["from"])}
+
+
+def _without_flags(lines: list[Json], flags: list[Flag]) -> list[Json]:
+    """A flag is drawn at its own step. Among the norms of its line, it would show again at the logging step."""
+    steps = [line["step"] for line in lines]
+    shown = list(lines)
+    for flag in flags:
+        if (at := bisect.bisect_left(steps, flag.step)) < len(lines):
+            *quantiles, largest = lines[at]["quantiles"]
+            if "unflagged" in lines[at]:
+                shown[at] = lines[at] | {"quantiles": lines[at]["unflagged"]}
+            elif math.isclose(largest, flag.norm, rel_tol=1e-4):  # Before format 3.
+                shown[at] = lines[at] | {"quantiles": [*quantiles, np.nan]}
+    return shown
 
 
 def _ended(lines: list[Json], step: int | None) -> list[Json]:

@@ -99,7 +99,7 @@ class Console:
         flagged = sum(tracker.incidents.flagged for tracker in trackers.values())
         spikes = sum(line.get("spikes", 0) for line in self._lines.values())
         rows += [f"  {row}" for row in (_outliers(max(flagged, len(outliers)), outliers, spikes), *_suspects(ranking))]
-        if folder is not None and self._to.has_events:
+        if folder is not None:
             rows.append(f"  To see more, run: tensorboard --logdir {shlex.quote(str(folder.log_dir))}")
             rows.append(f"  and open {link(folder.path)}")
         if self._lines:

@@ -20,6 +20,8 @@ FOLDER = "pergrad"
 Location = Path | str
 SAMPLES, DETAILS, HISTORY = "samples.csv", "details.json", "history-*.jsonl"
 PREVIEWS, ALBUM, OWNER = "previews-*.json", "previews-*.jsonl", "run.json"
+#: The user may put this file in the folder.
+MARKS = "marks.csv"
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 #: The rows of a history line's `layers`. The last four are smoothed, and their margins are at 95%.

@@ -1,9 +1,8 @@
 """The sample table as a DataFrame, and as samples.csv. This module does not import torch."""
 
 import io
-from collections.abc import Mapping
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np

@@ -63,6 +63,15 @@ def read_details(folder: Location) -> Json:
     return _details(folder, stamp(folder, "[!.]*.json"))
 
 
+def has_ended(folder: Location) -> bool | None:
+    """`False` if its fit is still running or was killed. Before format 3, a folder does not say."""
+    try:
+        owner = formats.read_json(formats.locate(folder, formats.OWNER))
+    except formats.LaterFormat:  # The views say so.
+        return None
+    return None if owner is None else owner["closed_at"] is not None
+
+
 def find_previews(run: str, folders: Iterable[Location]) -> Json | None:
     """A run's previews, from the first of these folders that has them, or from where that was set aside."""
     for parent, name in map(formats.split, folders):

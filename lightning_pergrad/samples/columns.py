@@ -41,7 +41,7 @@ class Columns:
         return True
 
     def usual_range(self) -> list[float | None]:
-        """Between which values nine in ten lie, over all columns."""
+        """Between which values nine in ten lie."""
         assert self._rows is not None
         return [_plain(value) for value in np.quantile(self._rows, [0.05, 0.95]).tolist()]
 

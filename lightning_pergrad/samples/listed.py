@@ -1,6 +1,5 @@
 """Which samples the tab lists in its galleries, and beside them as similar."""
 
-
 from lightning_pergrad.base.aliases import SampleId
 from lightning_pergrad.samples.ranking import Ranking
 from lightning_pergrad.samples.sample_table import SampleTable

@@ -73,7 +73,8 @@ class Preview:
         """A preview of `example`, with what the user chose to have `shown` or `None` for our choice."""
         fields = _Fields(example, context or PreviewContext(), seen or Seen())
         if shown is None:
-            return fields.preview()
+            preview = fields.preview()
+            return cls(preview.content, preview.caption, {**preview.parts, **fields.usual_target()})
         tokens = fields.passage().parts if fields.tokens is not None and any(fields.seen.positions[1:3]) else {}
         parts = {**tokens, "custom": True} if tokens else {}
         if isinstance(shown, str):
@@ -192,6 +193,15 @@ class _Fields:
             padding = getattr(self.context.decoder.tokenizer, "pad_token_id", None)
             notes.insert(0, self.context.decoder.text([n for n in ids.tolist() if n >= 0 and n != padding])[:200])
         return Preview(pictures.small(image), self.caption(*notes), parts)
+
+    def usual_target(self) -> dict[str, Any]:
+        """Where the target is one number, the range that it usually has."""
+        if len(self.targets) == 1 and self.seen.label is None:
+            ((path, target),) = self.targets.items()
+            usual = self.context.usual.get(path)
+            if target.numel() == 1 and usual is not None and usual.fitted(1):
+                return {"usual": usual.usual_range()}
+        return {}
 
     def caption(self, *notes: str) -> str:
         if self.seen.label is not None:

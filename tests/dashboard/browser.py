@@ -1,17 +1,22 @@
 """A real TensorBoard in a real browser."""
 
 import contextlib
+import csv
 import re
 import shutil
 import subprocess
 import sys
 import urllib.parse
+from pathlib import Path
 
+import numpy as np
 from playwright.sync_api import expect, sync_playwright
 
 #: In milliseconds. TensorBoard's own page is slow to load on a busy machine.
-PATIENCE = 90_000
+PATIENCE = 40_000
 expect.set_options(timeout=PATIENCE)
+BLUE, ORANGE = (0x25, 0x63, 0xC9), (0xD2, 0x6D, 0x00)
+CHOSEN = "[data-item][aria-current=true]"
 
 
 @contextlib.contextmanager
@@ -89,3 +94,33 @@ class Tab:
 
     def show(self, view):
         self("nav").get_by_role("button", name=view).click()
+
+
+def axes(chart):
+    """The ends of a chart's axes, as it tells a screen reader: lowest and highest value, first and last step."""
+    return [
+        float(text.replace(",", "")) for text in re.findall(r"\d[\d,.]*(?:e-?\d+)?", chart.get_attribute("aria-label"))
+    ]
+
+
+def painted(chart, colour, opaque=True):
+    """Where a chart has lines, or else bands, of a colour: the steps and the values of those pixels."""
+    read = """(chart, [colour, opaque]) => {
+        const canvas = chart.querySelector("canvas"), {data, width} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        const plot = chart.querySelector(".u-over"), found = [];
+        for (let at = 0; at < data.length; at += 4)
+            if (colour.every((part, i) => Math.abs(data[at + i] - part) < 8) && data[at + 3] > 20 && data[at + 3] > 150 === opaque)
+                found.push([(at / 4 % width - plot.offsetLeft) / plot.offsetWidth, 1 - (Math.floor(at / 4 / width) - plot.offsetTop) / plot.offsetHeight]);
+        return found;
+    }"""  # noqa: E501
+    expect(chart.locator("canvas")).to_be_visible()
+    (low, high, first, last), (x, y) = axes(chart), np.reshape(chart.evaluate(read, [colour, opaque]), (-1, 2)).T
+    return first + x * (last - first), low * (high / low) ** y
+
+
+def downloaded(tab, control):
+    with tab.page.expect_download() as download:
+        control.click()
+    download.value.save_as(path := Path("downloaded.csv").absolute())
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file))

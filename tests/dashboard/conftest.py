@@ -5,24 +5,24 @@ import pytest
 from tests.dashboard.browser import Tab, chromium, tensorboard
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def logs(tmp_path_factory):
     return tmp_path_factory.mktemp("logs")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def address(logs):
     with tensorboard(logs) as address:
         yield address
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     with chromium() as browser:
         yield browser
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def opened(browser, address):
     return Tab(browser, address)
 

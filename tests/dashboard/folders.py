@@ -95,3 +95,20 @@ def write(run, lines, flags=(), rows=(), outliers=(), previews=(), similar=(), s
     with (folder / "history-0000-1.jsonl").open("w") as file:
         history = [{"version": formats.VERSION, "first_step": 0}, {"flags": flags}, *lines]
         file.write("\n".join(map(json.dumps, history)))
+
+
+def ranked(count, name=int, **fields):
+    return [row(name(rank), 2 - rank / count, **fields) for rank in range(count)]
+
+
+def faulty(folder, names=None):
+    rows = [
+        *(row(sample, 9.0, "label", label=0, suggested_label=2, confidence=0.9) for sample in (2**62 + 1, 11, 12)),
+        row(20, 5.0, "input", label=1, suggested_label=1),
+        *ranked(1100, lambda rank: 100 + rank, label=1, suggested_label=1),
+        row(30, 0.1, "duplicate", label=1, duplicate_of=31),
+        row(40, 0.1, "rare", label=2, rarity=7.0),
+        row(31, 0.1, "duplicate", label=1, duplicate_of=30),
+    ]
+    previews = {each["sample"]: picture(at) for at, each in enumerate(rows) if each["cause"]}
+    write(folder, steady(), rows=rows, previews=previews, similar=[[40, [[20, 0.1], [1150, 0.2]]]], class_names=names)

@@ -1,6 +1,5 @@
 """The tab, in a browser."""
 
-import csv
 import json
 import re
 import shutil
@@ -21,12 +20,10 @@ from torch import nn
 from lightning_pergrad import Monitor, read_marks
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.link import link
-from tests.dashboard.browser import Tab, tensorboard
-from tests.dashboard.folders import NAN, line, outlier, picture, png, row, steady, write
+from tests.dashboard.browser import BLUE, CHOSEN, ORANGE, Tab, axes, downloaded, painted, tensorboard
+from tests.dashboard.folders import NAN, faulty, line, outlier, picture, png, ranked, row, steady, write
 
 MARKUP = "<img src=x onerror=alert(1)> **NaN**"
-BLUE, ORANGE = (0x25, 0x63, 0xC9), (0xD2, 0x6D, 0x00)
-CHOSEN = "[data-item][aria-current=true]"
 
 
 class Net(nn.Module):
@@ -60,32 +57,6 @@ def train(folder, spoil=lambda step, x: None, batch=16, names="{}", **options):
             optimizer.zero_grad()
 
 
-def ranked(count, name=int, **fields):
-    return [row(name(rank), 2 - rank / count, **fields) for rank in range(count)]
-
-
-def axes(chart):
-    """The ends of a chart's axes, as it tells a screen reader: lowest and highest value, first and last step."""
-    return [
-        float(text.replace(",", "")) for text in re.findall(r"\d[\d,.]*(?:e-?\d+)?", chart.get_attribute("aria-label"))
-    ]
-
-
-def painted(chart, colour, opaque=True):
-    """Where a chart has lines, or else bands, of a colour: the steps and the values of those pixels."""
-    read = """(chart, [colour, opaque]) => {
-        const canvas = chart.querySelector("canvas"), {data, width} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-        const plot = chart.querySelector(".u-over"), found = [];
-        for (let at = 0; at < data.length; at += 4)
-            if (colour.every((part, i) => Math.abs(data[at + i] - part) < 8) && data[at + 3] > 20 && data[at + 3] > 150 === opaque)
-                found.push([(at / 4 % width - plot.offsetLeft) / plot.offsetWidth, 1 - (Math.floor(at / 4 / width) - plot.offsetTop) / plot.offsetHeight]);
-        return found;
-    }"""  # noqa: E501
-    expect(chart.locator("canvas")).to_be_visible()
-    (low, high, first, last), (x, y) = axes(chart), np.reshape(chart.evaluate(read, [colour, opaque]), (-1, 2)).T
-    return first + x * (last - first), low * (high / low) ** y
-
-
 def drag(tab, chart, start, end):
     """Between two shares of the chart's width."""
     box = chart.locator(".u-over").bounding_box()
@@ -93,14 +64,6 @@ def drag(tab, chart, start, end):
     tab.page.mouse.down()
     tab.page.mouse.move(box["x"] + end * box["width"], box["y"] + 50, steps=3)
     tab.page.mouse.up()
-
-
-def downloaded(tab, control):
-    with tab.page.expect_download() as download:
-        control.click()
-    download.value.save_as(path := Path("downloaded.csv").absolute())
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.reader(file))
 
 
 def test_a_run_that_went_nan_says_since_when_and_where_and_its_curves_stop(tab, logs):
@@ -432,19 +395,6 @@ def test_a_batch_of_one_says_why_it_has_no_noise_scale(tab, logs):
     expect(tab(".headline")).to_have_text("No noise scale: a batch of one")
 
 
-def faulty(folder, names=None):
-    rows = [
-        *(row(sample, 9.0, "label", label=0, suggested_label=2, confidence=0.9) for sample in (2**62 + 1, 11, 12)),
-        row(20, 5.0, "input", label=1, suggested_label=1),
-        *ranked(1100, lambda rank: 100 + rank, label=1, suggested_label=1),
-        row(30, 0.1, "duplicate", label=1, duplicate_of=31),
-        row(40, 0.1, "rare", label=2, rarity=7.0),
-        row(31, 0.1, "duplicate", label=1, duplicate_of=30),
-    ]
-    previews = {each["sample"]: picture(at) for at, each in enumerate(rows) if each["cause"]}
-    write(folder, steady(), rows=rows, previews=previews, similar=[[40, [[20, 0.1], [1150, 0.2]]]], class_names=names)
-
-
 def test_samples_opens_on_a_gallery_for_each_cause(tab, logs):
     faulty(logs / "faulty", ["cat", "dog", "fox"])
     tab.visit("faulty", view="samples")
@@ -482,7 +432,7 @@ def test_marks_by_mouse_and_keys_survive_a_reload_and_download(tab, logs):
     expect(tab(".samples .mark")).to_have_text(["now fox", "drop", "drop", "now cat"])
     assert downloaded(tab, tab.button("Download marks")) == [
         ["sample", "action", "label"],
-        [str(2**62 + 1), "relabel", "2"],
+        [f"int:{2**62 + 1}", "relabel", "2"],
         ["11", "drop", ""],
         ["20", "drop", ""],
         ["40", "relabel", "0"],
@@ -491,8 +441,8 @@ def test_marks_by_mouse_and_keys_survive_a_reload_and_download(tab, logs):
     tab.visit("unmarked", view="samples", sample=20)
     expect(tab.button("Marked 0")).to_be_visible()
     tab.button("Relabel").click()
-    tab.page.keyboard.type("7\n")
-    expect(tab(".samples .mark")).to_have_text(["now 7"])
+    tab.page.keyboard.type("2\n")
+    expect(tab(".samples .mark")).to_have_text(["now 2"])
 
 
 def test_marks_of_awkward_ids_stay_text_in_a_spreadsheet(tab, logs):

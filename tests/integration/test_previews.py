@@ -57,7 +57,7 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize("streams", [False, True], ids=["dataset", "stream"])
 def test_every_top_suspect_has_its_own_preview_after_one_epoch(streams, whole, monkeypatch):
     monkeypatch.setattr(excerpts, "_WHOLE_BYTES", whole)
-    monkeypatch.setattr(excerpts, "_FIRST", 0)
+    monkeypatch.setattr(excerpts, "_FIRST_WHOLE_BYTES", whole)
     count = 3200
     data = TensorDataset(torch.randn(count, 4), torch.randn(count) ** 3, torch.arange(count))
     options = {"sample_id": 2} if streams else {}

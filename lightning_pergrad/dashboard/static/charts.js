@@ -14,15 +14,16 @@ export const [BOTTOM, TOP] = [1e-300, 1e300];
  *   `reach` widens the axis to no more than that factor beyond the lines without.
  * `bands`: `{between: [upper, lower], fill}`, by index into `lines`.
  * `points`: `{step, value, lines, choose}`. One whose value is null is not finite, and sits at the top.
- * `broken`: the step from which nothing is finite. `zooms`: whether it follows the zoom in the URL.
+ * `broken`: for each run, `{step, shade, name}` from which nothing is finite. Without a shade, it holds for the whole chart.
+ * `zooms`: whether it follows the zoom in the URL.
  */
-export function Chart({ label, lines, bands = [], points = [], height = 260, broken = null, zooms = false }) {
+export function Chart({ label, lines, bands = [], points = [], height = 260, broken = [], zooms = false }) {
   const holder = useRef();
   const shown = useRef({}).current;
   const data = uPlot.join(lines.map((line) => [line.steps, line.values.map((value) => (value > 0 ? value : null))]), lines.map(() => [0, 1]));
   const [first, last] = extent([...data[0], ...points.map((point) => point.step)]);
   const margin = Math.max((last - first) / 100, 0.5);
-  const steps = zooms && state.from !== null && state.to > state.from ? [state.from, state.to] : [first - margin, last + margin];
+  const steps = zooms && state.to !== null ? [state.from, state.to] : [first - margin, last + margin];
   Object.assign(shown, { label, lines, bands, points, height, broken, zooms, steps, values: fit(lines, points, steps) });
 
   const looks = JSON.stringify([colour("grid"), bands, lines.map(({ stroke, width, dash }) => [stroke, width, dash])]);
@@ -120,15 +121,20 @@ function ticks(from, to) {
 const place = (plot, { step, value }, onCanvas) => [plot.valToPos(step, "x", onCanvas), plot.valToPos(value ?? plot.scales.y.max, "y", onCanvas)];
 
 function drawBroken(plot, { broken }) {
-  if (broken === null) return;
   const { ctx, bbox } = plot;
-  const left = Math.max(bbox.left, plot.valToPos(broken, "x", true));
-  const width = Math.max(0, bbox.left + bbox.width - left);
+  const right = bbox.left + bbox.width;
   ctx.save();
-  Object.assign(ctx, { fillStyle: `${colour("flag")}1c`, font: `${12 * devicePixelRatio}px Roboto, system-ui, sans-serif`, textAlign: "center" });
-  ctx.fillRect(left, bbox.top, width, bbox.height);
-  ctx.fillStyle = colour("flag");
-  if (width > 70 * devicePixelRatio) ctx.fillText("not finite", left + width / 2, bbox.top + bbox.height / 2);
+  ctx.font = `${12 * devicePixelRatio}px Roboto, system-ui, sans-serif`;
+  for (const [place, { step, shade }] of broken.entries()) {
+    const left = Math.max(bbox.left, plot.valToPos(step, "x", true));
+    if (left > right) continue;
+    // Among several runs, each gets a strip of its own along the top.
+    const [top, height] = shade ? [bbox.top + 18 * place * devicePixelRatio, 16 * devicePixelRatio] : [bbox.top, bbox.height];
+    ctx.fillStyle = `${shade ?? colour("flag")}${shade ? "38" : "1c"}`;
+    ctx.fillRect(left, top, right - left, height);
+    Object.assign(ctx, { fillStyle: shade ?? colour("flag"), textAlign: "center", textBaseline: "middle" });
+    if (right - left > 70 * devicePixelRatio) ctx.fillText("not finite", (left + right) / 2, top + height / 2);
+  }
   ctx.restore();
 }
 
@@ -158,10 +164,17 @@ function followPointer(plot, shown) {
     }
     return best;
   };
+  // Runs may log at different steps. A line that has no value at this one gives its nearest, if it reaches that far.
   const readout = (index) => {
-    const said = ({ label }, line) => [label, plot.data[line + 1][index]];
-    const known = shown.lines.map(said).filter(([label, value]) => label && value > BOTTOM && value < TOP);
-    return [`step ${whole(plot.data[0][index])}`, ...known.map(([label, value]) => `${label}: ${number(value)}`)];
+    const step = plot.data[0][index];
+    const said = ({ label, steps, values }) => {
+      const after = Math.max(0, steps.findIndex((other) => other >= step));
+      const at = after > 0 && step - steps[after - 1] < steps[after] - step ? after - 1 : after;
+      const isKnown = label && step <= steps.at(-1) && step >= 2 * steps[0] - (steps[1] ?? steps[0]) && values[at] > BOTTOM && values[at] < TOP;
+      return isKnown && `${label}: ${number(values[at])}${steps[at] === step ? "" : ` (step ${whole(steps[at])})`}`;
+    };
+    const spoiled = shown.broken.filter((each) => each.step <= step).map(({ name }) => `${name ? `${name}: ` : ""}not finite`);
+    return [`step ${whole(step)}`, ...shown.lines.map(said).filter(Boolean), ...spoiled];
   };
   plot.over.addEventListener("mousemove", (event) => {
     const point = nearest(event);

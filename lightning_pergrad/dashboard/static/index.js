@@ -3,11 +3,12 @@
 import { followMarks } from "./marks.js";
 import { ask, followServer, server } from "./server.js";
 import { OF_OPTIMIZER, OF_RUN, followState, go, state } from "./state.js";
-import { Card, Choices, Note, colour, html, usePinned } from "./ui.js";
+import { Card, Choices, Note, abbreviator, colour, html, lastWrote, usePinned } from "./ui.js";
 import { render as update } from "./vendor/preact.js";
 import { VIEWS } from "./views.js";
 
 const SHADES = 6;
+const NAME_ROOM = 22;
 
 function App() {
   const { runs } = server;
@@ -17,7 +18,8 @@ function App() {
   if (!runs?.length) return html`<${Trouble} /><main>${runs && html`<${Empty} />`}</main>`;
 
   const places = state.compare?.includes(run?.run) ? state.compare : [run?.run];
-  const shown = places.map((name, at) => ({ name, shade: colour(`run${at % SHADES}`) })).filter(({ name }) => runs.some(({ run }) => run === name));
+  const short = abbreviator(places.filter(Boolean), NAME_ROOM);
+  const shown = places.map((name, at) => ({ name, label: name === "." ? titled(name) : short(name), shade: colour(`run${at % SHADES}`) })).filter(({ name }) => runs.some(({ run }) => run === name));
   const subject = run && { run: run.run, optimizer: state.optimizer };
   const own = shown.find(({ name }) => name === run?.run);
   const offered = Object.entries(VIEWS).filter(([, { file }]) => !file || run?.files.includes(file));
@@ -26,6 +28,7 @@ function App() {
   return html`
     <header>
       <nav><${Choices} options=${Object.fromEntries(offered.map(([name, { title }]) => [name, title]))} chosen=${current} choose=${(view) => go({ view })} /></nav>
+      ${run?.ended === false && html`<span class="note running" title="It is still running, or was killed.">${lastWrote(run)}</span>`}
       <${RunMenu} run=${run} places=${places} />
       ${run && html`<${OptimizerMenu} run=${run.run} />`}
       ${run && current === "overview" && html`<${Comparison} run=${run.run} places=${places} shown=${shown} />`}
@@ -35,7 +38,7 @@ function App() {
 }
 
 /** TensorBoard calls the run in its --logdir itself ".". */
-const titled = (name) => (name === "." ? server.runs.find(({ run }) => run === name).folder.split("/").at(-1) : name);
+const titled = (name) => (name === "." ? (server.runs.find(({ run }) => run === name)?.folder.split("/").at(-1) ?? name) : name);
 
 const Menu = ({ label, options, chosen, prompt, choose }) => html`
   <label>${label}
@@ -61,8 +64,8 @@ function Comparison({ run, places, shown }) {
   const addable = server.runs.map(({ run }) => run).filter((name) => !places.includes(name));
   const add = (name) => go({ compare: places.includes("") ? places.with(places.indexOf(""), name) : [...places, name] });
   const remove = (name) => go({ compare: places.with(places.indexOf(name), "") });
-  const chip = ({ name, shade }) =>
-    html`<button key=${name} class="chip" aria-label="Stop comparing with ${name}" style="border-color: ${shade}" onClick=${() => remove(name)}><span class="name">${name}</span>×</button>`;
+  const chip = ({ name, label, shade }) =>
+    html`<button key=${name} class="chip" title=${name} aria-label="Stop comparing with ${name}" style="border-color: ${shade}" onClick=${() => remove(name)}><span class="name">${label}</span>×</button>`;
   return html`
     ${server.runs.length > 1 && html`<${Menu} label="Compare with" prompt="…" options=${shown.length < SHADES ? addable : []} chosen=${null} choose=${add} />`}
     ${shown.filter(({ name }) => name !== run).map(chip)}`;
@@ -80,7 +83,7 @@ const Missing = () => html`
   <//>`;
 
 const Empty = () => html`
-  <${Card} kind="empty" title="No per-sample gradients yet" about="Add the callback to a Trainer that logs to TensorBoard. This tab fills at the first logging step.">
+  <${Card} kind="empty" title="No per-sample gradients yet" about="Add the callback to a Trainer, and point TensorBoard at its logs. This tab fills at the first logging step.">
     <pre>${"from lightning_pergrad import PerGradCallback\n\ntrainer = Trainer(callbacks=[PerGradCallback()])"}</pre>
     <${Note}>To try it first, run “pergrad demo” and point TensorBoard at the folder that it prints.<//>
   <//>`;

@@ -12,7 +12,7 @@ const EXPLANATIONS = {
   noise: "The batch size at which noise equals signal in each layer.",
 };
 /** The class and the words of each `Kind` in heat_map.py. The first two have a colour. */
-const KINDS = [null, ["bound", "at least"], ["unknown", "not measured"], ["frozen", "frozen or unused"], ["zero", "zero"], ["frozen", "frozen or zero"], ["spoiled", "not finite"]];
+const KINDS = [null, ["bound", "at least"], ["unknown", "not measured"], ["frozen", "frozen or unused"], ["zero", "zero"], ["frozen", "frozen or zero"], ["spoiled", "not finite"], ["early", "too early to tell"]];
 // Samples of viridis (van der Walt and Smith, CC0).
 const RAMP = [[68, 1, 84], [70, 50, 126], [54, 92, 141], [39, 127, 142], [31, 161, 135], [74, 193, 109], [160, 218, 57], [253, 231, 37]];
 const WIDTH = 900;
@@ -91,11 +91,16 @@ function Strip({ map, index }) {
     const width = (starts[at + 1] ?? WIDTH) - x;
     return kind && html`<span class="patch ${kind}" style="left: ${(100 * x) / WIDTH}%; width: ${(100 * width) / WIDTH}%">${width > WIDTH / 6 && kind !== "bound" && html`<em>${words}</em>`}</span>`;
   };
+  // Norms and variances are means over all steps since the column before.
+  const when = (column) => {
+    const since = map.metric === "noise" ? steps[column] : (steps[column - 1] ?? Math.max(-1, map.first)) + 1;
+    return since < steps[column] ? `steps ${whole(since)} to ${whole(steps[column])}` : `step ${whole(steps[column])}`;
+  };
   const describe = (event) => {
     const { left, width } = event.currentTarget.getBoundingClientRect();
     const column = columns[Math.max(0, Math.min(WIDTH - 1, Math.floor(((event.clientX - left) / width) * WIDTH)))];
     const said = [KINDS[kinds[column]]?.[1], kinds[column] < 2 && number(Math.abs(values[column]))].filter(Boolean).join(" ");
-    tip(event, [map.rows[index].path, `step ${whole(steps[column])}`, `${METRICS[map.metric]}: ${said}`]);
+    tip(event, [map.rows[index].path, when(column), `${METRICS[map.metric]}: ${said}`]);
   };
   return html`<div class="strip" onMouseMove=${describe} onMouseLeave=${() => tip()}><canvas ref=${canvas} width=${WIDTH} height="1" />${starts.map(patch)}</div>`;
 }

@@ -2,9 +2,9 @@
 
 import { BOTTOM, Chart, Legend, TOP } from "./charts.js";
 import { Thumbnail } from "./previews.js";
-import { ask, useAnswer } from "./server.js";
-import { go, state } from "./state.js";
-import { CAUSES, Card, Link, Note, Shares, Waiting, Zoom, abbreviator, colour, counted, html, number, who, whole } from "./ui.js";
+import { ask, server, useAnswer } from "./server.js";
+import { OF_OPTIMIZER, OF_RUN, go, state } from "./state.js";
+import { CAUSES, Card, Link, Note, Shares, Waiting, Zoom, abbreviator, colour, counted, html, number, percent, who, whole } from "./ui.js";
 
 export function Overview({ subject, run, others }) {
   const zoom = { from: state.from, to: state.to };
@@ -20,8 +20,9 @@ export function Overview({ subject, run, others }) {
   const broken = data.verdict.kind === "not_finite";
   return html`
     <div class="page">
+      <${Notices} data=${data} />
       <div class="answers">
-        <${Verdict} verdict=${data.verdict} />
+        <${Verdict} verdict=${data.verdict} chosen=${data.status?.chosen} />
         <${Noisiest} data=${data} />
         <${broken ? Culprits : Suspects} data=${data} />
       </div>
@@ -31,10 +32,25 @@ export function Overview({ subject, run, others }) {
     </div>`;
 }
 
-const Verdict = ({ verdict: { kind, headline, detail, advice, notes, step, layer } }) => html`
+/** What these charts do not show: another optimizer's trouble, a blow-up that stayed finite, and the steps before a resume. */
+function Notices({ data: { broken_elsewhere: broken, resumed, verdict, blow_up: onset } }) {
+  const warning = ([optimizer, step]) => html`
+    <p key=${optimizer} class="caution alarm" role="alert">
+      The gradient of optimizer ${optimizer} has not been finite since step ${whole(step)}.${" "}
+      <${Link} to=${{ ...OF_OPTIMIZER, optimizer }}>Open optimizer ${optimizer}<//>
+    </p>`;
+  const earlier = resumed && server.runs.find(({ folder }) => folder === resumed.from)?.run;
+  const where = earlier ? html`<${Link} to=${{ ...OF_RUN, run: earlier, compare: null }}>${earlier}<//>` : "another folder";
+  return html`
+    ${broken.map(warning)}
+    ${onset && verdict.step === null && html`<p class="caution">${onset.words} <${Link} to=${{ view: "step", step: onset.step, position: onset.position }}>Open step ${whole(onset.step)}<//></p>`}
+    ${resumed && html`<p class="caution">This run was resumed at step ${whole(resumed.step)}. The curves and flags before that are in ${where}.</p>`}`;
+}
+
+const Verdict = ({ verdict: { kind, headline, detail, advice, notes, step, layer }, chosen }) => html`
   <${Card} title="How noisy is the gradient?" kind="verdict ${kind}">
     <p class="headline">${headline}</p>
-    <${Note}>${[detail, layer && !detail.includes(layer) && `The backward pass first met it in ${layer}.`, ...notes].filter(Boolean).join(" ")}<//>
+    <${Note}>${[detail, layer && !detail.includes(layer) && `The backward pass first met it in ${layer}.`, ...notes, chosen < 1 && `This is about a chosen part, ${percent(chosen)} of the model.`].filter(Boolean).join(" ")}<//>
     ${advice && html`<p class="advice">${advice}</p>`}
     ${step !== null && html`<${Link} to=${{ view: "step", step, position: null }}>Open step ${whole(step)}<//>`}
   <//>`;
@@ -69,40 +85,53 @@ function Suspects({ data: { suspects, causes } }) {
     <//>`;
 }
 
-/** Who was flagged at the step from which nothing is finite. Most of a batch at once points to no one. */
-function Culprits({ data: { verdict, flags, spoiled, usual_batch_size: batch } }) {
-  const found = flags.filter(([step, , , norm]) => step === verdict.step && norm === null);
+/** Who is to blame for a gradient that is not finite. Most of a batch at once points to no one. */
+function Culprits({ data: { verdict, flags, spoiled, blow_up: onset, usual_batch_size: batch } }) {
   const title = "Is a sample to blame?";
-  if (!found.length) return html`<${Card} title=${title} about="No example was flagged at step ${whole(verdict.step)}." />`;
+  const first = onset?.step ?? verdict.step;
+  const before = html`<${Link} to=${{ from: Math.max(0, first - 50), to: Math.max(1, first - 1) }}>Zoom to the steps before<//>`;
+  const isCulprit = ([step, , position, norm]) => step === first && (onset ? position === onset.position : norm === null);
+  const found = flags.filter(isCulprit);
+  if (onset && !found.length) return html`<${Card} title=${title} about=${onset.words}>${before}<//>`;
+  if (!found.length) return html`<${Card} title=${title} about="No example was flagged at step ${whole(first)}.">${before}<//>`;
   if (found.length > Math.max(1, batch / 2)) {
-    const about = `No one sample stands out: ${counted(found.length, "example")} of step ${whole(verdict.step)} were not finite at once. Look at the steps before it, and at the learning rate.`;
-    return html`<${Card} title=${title} about=${about}><${Link} to=${{ from: Math.max(0, verdict.step - 50), to: Math.max(1, verdict.step - 1) }}>Zoom to the steps before<//><//>`;
+    const about = `No one sample stands out: ${counted(found.length, "example")} of step ${whole(first)} were not finite at once. Look at the steps before it, and at the learning rate.`;
+    return html`<${Card} title=${title} about=${about}>${before}<//>`;
   }
-  const entry = ([step, sample, position]) => ({
-    name: sample ?? `position ${position}`,
-    preview: spoiled.find((outlier) => outlier.position === position)?.preview,
-    to: { view: "step", step, position },
-  });
+  const kept = (position) => spoiled.find((outlier) => outlier.position === position);
+  const entry = ([step, sample, position]) => ({ name: sample ?? `position ${position}`, preview: kept(position)?.preview, to: { view: "step", step, position } });
+  const layers = found.length === 1 && found[0][3] !== null ? (kept(found[0][2])?.layers ?? []) : [];
   return html`
     <${Card} title=${title}>
       <${Tiles} entries=${found.slice(0, 6).map(entry)} />
-      <${Note}>${counted(found.length, "example")} flagged as not finite at step ${whole(verdict.step)}.<//>
+      <${Note}>${onset?.words ?? `${counted(found.length, "example")} flagged as not finite at step ${whole(first)}.`}<//>
+      ${layers.length > 0 && html`<${Shares} pairs=${layers} />`}
+      <${Link} to=${entry(found[0]).to}>Open its step<//>
     <//>`;
 }
 
 const Compared = ({ runs }) => html`
   <section class="card compared">
-    ${runs.map(({ name, shade, data: { verdict } }) => html`
-      <span key=${name} class="name" style="color: ${shade}">${name}</span><strong>${verdict.headline}</strong><span class="note">${verdict.detail}</span>`)}
+    ${runs.map(({ name, label, shade, data: { verdict, broken_elsewhere: [broken] } }) => html`
+      <span key=${name} class="name" title=${name} style="color: ${shade}">${label}</span><strong>${verdict.headline}</strong>
+      <span class="note">${verdict.detail}${broken && ` Its optimizer ${broken[0]} has not been finite since step ${whole(broken[1])}.`}</span>`)}
   </section>`;
 
-function Norms({ runs: [{ data, shade, name }, ...others] }) {
+/** For a chart: where each run stopped being finite. */
+function brokenAmong(runs) {
+  const broken = runs.filter(({ data }) => data.verdict.step !== null);
+  return broken.map(({ label, shade, data: { verdict } }) => ({ step: verdict.step, ...(runs.length > 1 && { name: label, shade }) }));
+}
+
+function Norms({ runs }) {
+  const [{ data, shade, label }, ...others] = runs;
+  const median = others.length ? `median of ${label}` : "median";
   const { steps, quantiles, flags_elsewhere: elsewhere } = data;
   const looks = [
     // The smallest norms of a fitted model would squeeze the rest into the top of the chart.
     { label: "5%", reach: 10 },
     { label: "25%", reach: 10 },
-    { label: "median", width: 2 },
+    { label: median, width: 2 },
     { label: "75%" },
     { label: "95%" },
     { label: "largest", width: 0.75 },
@@ -111,7 +140,7 @@ function Norms({ runs: [{ data, shade, name }, ...others] }) {
   const lines = [
     ...quantiles.map((values, index) => ({ ...looks[index], steps, values, stroke: shade })),
     { label: "batch gradient", steps, values: data.grad_norm, stroke: colour("muted"), width: 1, dash: [2, 3], reach: 100 },
-    ...others.map((run) => ({ label: `median of ${run.name}`, steps: run.data.steps, values: run.data.quantiles[2], stroke: run.shade, width: 2 })),
+    ...others.map((run) => ({ label: `median of ${run.label}`, steps: run.data.steps, values: run.data.quantiles[2], stroke: run.shade, width: 2 })),
   ];
   const bands = [{ between: [4, 0], fill: `${shade}26` }, { between: [3, 1], fill: `${shade}40` }];
   const points = data.flags.map(([step, sample, position, value]) => ({
@@ -121,23 +150,23 @@ function Norms({ runs: [{ data, shade, name }, ...others] }) {
     choose: () => go({ view: "step", step, position }),
   }));
   const entries = [
-    ["line", shade, others.length ? `median of ${name}` : "median"],
+    ["line", shade, median],
     ["band", shade, "25–75% and 5–95%"],
-    ["thin", shade, "largest"],
+    ["thin", shade, points.length ? "largest not flagged" : "largest"],
     hasBatch && ["dotted", colour("muted"), "batch gradient"],
     ["dot", colour("flag"), `flagged (${whole(points.length)}${elsewhere.length ? " in this optimizer" : ""})`],
-    ...others.map((run) => ["line", run.shade, run.name]),
+    ...others.map((run) => ["line", run.shade, run.label]),
   ];
   return html`
     <${Card} title="Gradient norms" about="How large each example's gradient is. Click a flagged point to open its step; drag to zoom.">
       <${Zoom} />
-      <${Chart} label="norm" lines=${lines} bands=${bands} points=${points} broken=${data.verdict.step} zooms />
+      <${Chart} label="norm" lines=${lines} bands=${bands} points=${points} broken=${brokenAmong(runs)} zooms />
       <${Legend} entries=${entries} />
     <//>`;
 }
 
 /** A run's five lines: the ends of its interval, its scale, its lower bound where there is no scale, and its batch. */
-function noiseLines({ name, shade: stroke, data: { steps, noise: [scale, lower, upper], batch_size: batch } }, several) {
+function noiseLines({ label: name, shade: stroke, data: { steps, noise: [scale, lower, upper], batch_size: batch } }, several) {
   const label = (text) => (several ? `${text} (${name})` : text);
   // From zero to no end is no interval at all.
   const bounded = (values, end) => values.map((value, at) => (lower[at] === null || !(lower[at] || upper[at]) ? null : value || end));
@@ -156,13 +185,13 @@ function Noise({ runs }) {
   const about = "The batch size at which noise and signal are equal. Above the batch in use, noise dominates.";
   if (!several && data.verdict.kind === "withheld") return html`<${Card} title="Noise scale" about=${about}><p class="blank">${data.verdict.headline}</p><//>`;
   const bands = runs.map((run, at) => ({ between: [5 * at, 5 * at + 1], fill: `${run.shade}${several ? "24" : "33"}` }));
-  const named = (run) => [["line", run.shade, run.name], ["dotted", run.shade, `its batch of ${whole(run.data.verdict.batch)}`]];
+  const named = (run) => [["line", run.shade, run.label], ["dotted", run.shade, `its batch of ${whole(run.data.verdict.batch)}`]];
   const entries = several ? runs.flatMap(named) : [["line", shade, "noise scale"], ["dotted", colour("muted"), "batch size"]];
   const neutral = several ? colour("muted") : shade;
   const hasBound = runs.some(({ data: { noise } }) => noise[0].some((scale, at) => scale === null && noise[1][at] > 0));
   return html`
     <${Card} title="Noise scale" about=${about}>
-      <${Chart} label="examples" lines=${runs.flatMap((run) => noiseLines(run, several))} bands=${bands} broken=${data.verdict.step} zooms />
+      <${Chart} label="examples" lines=${runs.flatMap((run) => noiseLines(run, several))} bands=${bands} broken=${brokenAmong(runs)} zooms />
       <${Legend} entries=${[...entries, ["band", neutral, "95% interval"], hasBound && ["dashed", neutral, "only a lower bound"]]} />
     <//>`;
 }
@@ -181,6 +210,9 @@ function Coverage({ data: { coverage, status } }) {
     ...byReason(Object.entries(status?.slow ?? {})).map(([reason, names]) => caveat("Exact but slow", `no rule for ${reason}`, names)),
     ...(status?.no_variance ? [caveat("No variance", status.no_variance)] : []),
   ];
-  const about = caveats.length || !status ? "The share of the trained parameters that these numbers include." : "Every trained parameter is measured, and the examples do not interact.";
-  return html`<${Card} title="Coverage: ${Math.floor(coverage * 1000) / 10}%" about=${about}>${caveats.length > 0 && html`<ul class="caveats">${caveats}</ul>`}<//>`;
+  const isPart = status?.chosen < 1;
+  const part = isPart ? `include= or exclude= chose ${percent(status.chosen)} of the trained parameters, and no number here includes the others. ` : "";
+  const [those, each] = isPart ? ["chosen parameters", "chosen parameter"] : ["trained parameters", "trained parameter"];
+  const about = part + (caveats.length || !status ? `The share of the ${those} that these numbers include.` : `Every ${each} is measured, and the examples do not interact.`);
+  return html`<${Card} title="Coverage: ${Math.floor(coverage * 1000) / 10}%${isPart ? " of a chosen part" : ""}" about=${about}>${caveats.length > 0 && html`<ul class="caveats">${caveats}</ul>`}<//>`;
 }

@@ -9,6 +9,8 @@ const EXTREME = 3;
 const [LEAD, BRIEF] = [10, 48];
 /** What is stored for a token's loss or gradient that is not finite. */
 const SPOILED = 1e38;
+/** A token without text is left out if its shade is no stronger than this. */
+const FAINT = 0.25;
 const SHADINGS = { loss: "Loss", gradient: "Gradient" };
 
 const source = (png) => `data:image/png;base64,${png}`;
@@ -16,19 +18,22 @@ const source = (png) => `data:image/png;base64,${png}`;
 /** Whether it needs more width than a picture does. */
 export const isWide = (shown) => Boolean(shown && !shown.png);
 
+export const whyNoPreview = ({ ended }) =>
+  ended === false ? "It has no preview yet. Until the fit ends, only suspects get one." : "No preview was kept of it.";
+
 export function Thumbnail({ shown }) {
   if (!shown) return html`<span class="picture absent">no preview</span>`;
   if (shown.png) return html`<${Picture} shown=${shown} />`;
   if (shown.series) return html`<${Series} series=${shown.series} />`;
   if (shown.row) return html`<${Row} row=${shown.row.slice(0, 4)} />`;
   const tokens = !shown.custom && shown.tokens;
-  return html`<span class="words brief">${tokens ? html`<${Tokens} tokens=${tokens} by=${tokens.loss ? "loss" : "gradient"} brief />` : shown.text}</span>`;
+  return html`<span class="words brief">${tokens ? html`<${Tokens} tokens=${tokens} by=${tokens.loss ? "loss" : "gradient"} brief />` : (shown.brief ?? shown.text)}</span>`;
 }
 
 export function Preview({ shown }) {
   const [chosen, choose] = useState("loss");
   if (!shown) return null;
-  const { png, target_png: target, series, row, tokens, text, caption, custom } = shown;
+  const { png, target_png: target, series, row, tokens, text, caption, usual, custom } = shown;
   const by = tokens?.[chosen] ? chosen : Object.keys(SHADINGS).find((name) => tokens?.[name]);
   const content = () => {
     if (png) return html`<div class="pictures"><${Picture} shown=${shown} labelled />${target && html`<${Picture} shown=${{ png: target, caption: "target" }} />`}</div>`;
@@ -37,7 +42,7 @@ export function Preview({ shown }) {
     return (custom || !tokens) && html`<p class="words">${text}</p>`;
   };
   const shading = by && `Shaded by each token's ${by} at step ${whole(tokens.step)}${tokens.loss?.includes(null) ? "; grey tokens are not targets" : ""}`;
-  const notes = [caption, target && "the target is on the right", series?.target.length > 0 && "the target follows in orange", shading].filter(Boolean);
+  const notes = [caption, usual && `targets usually lie between ${number(usual[0])} and ${number(usual[1])}`, target && "the target is on the right", series?.target.length > 0 && "the target follows in orange", shading].filter(Boolean);
   return html`
     <div class="preview">
       ${content()}
@@ -73,9 +78,13 @@ function Series({ series: { input, target, length, target_length: following } })
     return html`<path class=${kind} d=${parts.join("")} /><path class="gaps" d=${gaps.join("")} />`;
   };
   return html`
-    <svg class="series" viewBox="0 0 100 100" preserveAspectRatio="none" role="img" aria-label="a series from ${number(low)} to ${number(high)}">
-      ${input.map(path("input", 0, split))}${target.map(path("target", split, 100))}
-    </svg>`;
+    <span class="series">
+      <span class="scale"><span>${number(high)}</span><span>${number(low)}</span></span>
+      <svg viewBox="0 0 100 100" preserveAspectRatio="none" role="img" aria-label="a series from ${number(low)} to ${number(high)}">
+        ${input.map(path("input", 0, split))}${target.map(path("target", split, 100))}
+      </svg>
+      <span class="span"><span>0</span><span>${whole(length + (target.length ? following : 0) - 1)}</span></span>
+    </span>`;
 }
 
 function Row({ row }) {
@@ -87,6 +96,12 @@ function Row({ row }) {
   return html`<span class="fields">${row.map(field)}</span>`;
 }
 
+/** A token must take up room for its shade to be seen. One that is only a part of a character has no text. */
+function visible(text, brief) {
+  const shown = text.replace(/\r?\n/g, brief ? "↵" : "↵\n").replaceAll("\t", "⇥");
+  return /^[\p{Cc}\p{Cf}\p{M}]*$/u.test(shown) ? `${shown}◌` : shown;
+}
+
 /** In `brief`, only those around the worst. */
 function Tokens({ tokens, by, brief = false }) {
   const sizes = tokens[by] ?? [];
@@ -96,7 +111,8 @@ function Tokens({ tokens, by, brief = false }) {
     const at = start + offset;
     const title = Object.keys(SHADINGS).filter((name) => (tokens[name]?.[at] ?? null) !== null).map((name) => `${name} ${number(tokens[name][at] < SPOILED ? tokens[name][at] : null)}`);
     const kind = sizes[at] >= SPOILED ? "spoiled" : tokens.loss?.[at] === null ? "prompt" : "";
-    return html`<span class="token ${kind}" style="--share: ${Math.min(1, Math.max(0, sizes[at] ?? 0) / (largest || 1))}" title=${title.join(", ")}>${text}</span>`;
+    const share = Math.min(1, Math.max(0, sizes[at] ?? 0) / (largest || 1));
+    return html`<span class="token ${kind}" style="--share: ${share}" title=${title.join(", ")}>${text || share > FAINT ? visible(text, brief) : ""}</span>`;
   };
   return [start > 0 && "… ", tokens.text.slice(start, brief ? start + BRIEF : undefined).map(token)];
 }

@@ -1,24 +1,20 @@
-// The chosen sample: what it looks like, the buttons and keys that mark it, its neighbours, and its history.
+// The chosen sample: what it looks like, its mark, its neighbours, and its history.
 
 import { Chart, Legend } from "./charts.js";
-import { mark } from "./marks.js";
-import { Preview, Thumbnail, isWide } from "./previews.js";
+import { Marking, known, rival } from "./marking.js";
+import { Preview, Thumbnail, isWide, whyNoPreview } from "./previews.js";
 import { ask, useAnswer } from "./server.js";
 import { go, state } from "./state.js";
-import { CAUSES, Card, Id, Link, Note, Shares, Waiting, abbreviator, chooseItem, colour, html, number, percent, whole } from "./ui.js";
-import { useLayoutEffect, useRef } from "./vendor/preact-hooks.js";
-
-const KEYS = { k: "keep", d: "drop", r: "relabel", u: null };
-
-const known = (value) => (value ?? null) !== null;
-
-/** The class that the model prefers to the label, or null. */
-const rival = (row) => (known(row?.suggested_label) && row.suggested_label !== row.label ? row.suggested_label : null);
+import { CAUSES, Card, Id, Link, Note, Shares, Waiting, abbreviator, colour, html, number, percent, whole } from "./ui.js";
 
 export const labelName = (label, names) => names?.[label] ?? String(label);
 
 /** A sample's label, beside the one that the model suggests. */
 export function Labels({ row, names }) {
+  if (known(row.prediction)) {
+    const [target, prediction] = [row.target, row.prediction].map(number);
+    return html`<span class="labels" title="Its target is ${target}; the model predicts ${prediction}">${target} <span class="suggested">→ ${prediction}</span></span>`;
+  }
   if (!known(row.label)) return null;
   const [given, better] = [row.label, rival(row)].map((each) => known(each) && labelName(each, names));
   const title = `Labelled ${given}${better ? `; the model suggests ${better}` : ""}`;
@@ -38,7 +34,7 @@ export function Sample({ subject, review, summary }) {
 
   const { names } = review;
   const others = similar.filter((other) => other.sample !== row?.twin?.sample);
-  const pictured = others.filter((other) => other.preview);
+  const predicts = known(row?.prediction);
   const facts = row && [
     summary.causes.length > 0 && (CAUSES[row.cause] ?? "Ordinary"),
     `score ${number(row.score)}`,
@@ -50,57 +46,18 @@ export function Sample({ subject, review, summary }) {
     <${Card} title="Sample ${sample}" kind="detail" about=${facts?.filter(Boolean).join(" · ")}>
       <${Marking} row=${row} sample=${sample} review=${review} relabels=${known(row?.label) || !summary.causes.length} />
       ${known(row?.label) && html`<p>Labelled <strong>${labelName(row.label, names)}</strong>${suggestion}.</p>`}
-      ${preview ? html`<${Preview} shown=${preview} />` : html`<${Note}>Previews are kept for the top suspects of each cause.<//>`}
+      ${predicts && html`<${Regression} row=${row} usual=${summary.usual_targets} />`}
+      ${preview ? html`<${Preview} shown=${predicts ? { ...preview, usual: null } : preview} />` : html`<${Note}>${whyNoPreview(review.run)}<//>`}
       <${Neighbours} title="Its duplicate" rows=${row?.twin ? [row.twin] : []} review=${review} />
-      <${Neighbours} title="Similar samples" rows=${pictured.length > 2 ? pictured : others} review=${review} />
+      <${Neighbours} title="Similar samples" rows=${others} review=${review} />
       <${History} subject=${subject} shade=${review.run.shade} ...${answer.value} />
       ${layers.length > 0 && !flags.some(([, , norm]) => norm === null) && html`<h3>Layers, by share of its squared norm</h3><${Shares} pairs=${layers} />`}
     <//>`;
 }
 
-/** Choose the listed sample after the chosen one. A duplicate may be listed twice. */
-function moveOn() {
-  const items = [...document.querySelectorAll(".samples [data-item]")];
-  const chosen = items.filter((element) => element.dataset.sample === state.sample);
-  if (chosen.length) chooseItem(items[items.indexOf(chosen.find((element) => element === document.activeElement) ?? chosen[0]) + 1]);
-}
-
-/** The buttons mark the sample that is shown. A key marks the chosen one, which may not have loaded yet, and moves on. */
-function Marking({ row, sample, review: { run, marks, names, listed }, relabels }) {
-  const { action, label } = marks.get(sample) ?? {};
-  const picker = useRef();
-  const set = (action, label) => row && mark(run, [row], action, label);
-  const relabel = () => (known(rival(row)) ? set("relabel", rival(row)) : picker.current?.focus());
-  const isClass = (value) => Number.isSafeInteger(value) && value >= 0;
-
-  useLayoutEffect(() => {
-    const onKey = (event) => {
-      const action = KEYS[event.key.toLowerCase()];
-      const chosen = sample === state.sample ? row : listed.get(state.sample);
-      if (action === undefined || !chosen || event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select")) return;
-      event.preventDefault();
-      if (action === "relabel" && !known(rival(chosen))) return chosen === row && relabel();
-      mark(run, [chosen], action, action === "relabel" ? rival(chosen) : null);
-      if (action) moveOn();
-    };
-    addEventListener("keydown", onKey);
-    return () => removeEventListener("keydown", onKey);
-  });
-
-  const button = (kind, title, act) =>
-    html`<button class="action ${kind}" disabled=${!row} aria-pressed=${action === kind} aria-keyshortcuts=${title[0]} onClick=${() => (action === kind ? set(null) : act())}>${title}</button>`;
-  const pick = ({ target }) => target.value !== "" && isClass(Number(target.value)) && set("relabel", Number(target.value));
-  const leave = ({ key }) => ["Enter", "Escape"].includes(key) && document.querySelector(".samples [aria-current=true]")?.focus();
-  const properties = { key: sample, ref: picker, "aria-label": "New label", onChange: pick, onKeyDown: leave };
-  const classes = names
-    ? html`<select ...${properties} value=${label ?? ""}><option value="" disabled>as…</option>${names.map((name, at) => html`<option value=${at}>${name}</option>`)}</select>`
-    : html`<input ...${properties} key="${sample} ${label}" type="number" min="0" step="1" placeholder="as…" defaultValue=${label ?? ""} />`;
-  return html`
-    <div class="marking">
-      ${button("keep", "Keep", () => set("keep"))}${button("drop", "Drop", () => set("drop"))}
-      ${relabels && html`${button("relabel", "Relabel", relabel)}${classes}`}
-    </div>
-    <p class="note keys"><kbd>K</kbd> <kbd>D</kbd> ${relabels && html`<kbd>R</kbd> `}mark and move on · <kbd>U</kbd> unmarks</p>`;
+function Regression({ row: { target, prediction }, usual }) {
+  const range = usual && ` Nine in ten targets lie between ${number(usual[0])} and ${number(usual[1])}.`;
+  return html`<p>Its target is <strong>${number(target)}</strong>; the model predicts <strong class="suggested">${number(prediction)}</strong>.${range}</p>`;
 }
 
 function Neighbours({ title, rows, review }) {

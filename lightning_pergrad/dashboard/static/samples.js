@@ -1,14 +1,16 @@
 // Reviewing samples: a summary by cause, each cause's gallery, the whole table, and what has been marked.
 
-import { areSaved, download, mark, marksOf } from "./marks.js";
+import { resumeKeys } from "./marking.js";
+import { areSaved, download, load, mark, marksOf } from "./marks.js";
 import { Thumbnail, isWide } from "./previews.js";
 import { Labels, Mark, Sample, labelName } from "./sample.js";
 import { ask, url, useAnswer } from "./server.js";
 import { adjust, go, state } from "./state.js";
-import { CAUSES, Card, Id, Link, Note, Waiting, abbreviator, counted, html, item, moveAmongItems, number, usePinned, whole } from "./ui.js";
-import { useLayoutEffect, useRef } from "./vendor/preact-hooks.js";
+import { CAUSES, Card, Id, Link, Note, Waiting, abbreviator, counted, html, item, moveAmongItems, number, useKeys, usePinned, whole } from "./ui.js";
+import { useLayoutEffect, useRef, useState } from "./vendor/preact-hooks.js";
 
-const PAGE = 100;
+/** A list grows by a page once the chosen sample is this near its end. */
+const [PAGE, MARGIN] = [100, 20];
 /** How many of each cause the summary shows, of pictures and of wider previews. */
 const [PICTURES, OTHERS] = [8, 3];
 const COLUMNS = {
@@ -17,6 +19,8 @@ const COLUMNS = {
   score: ["Score", "How suspect it is. A typical sample has about 1 or less"],
   cause: ["Cause", "What looks wrong with it"],
   label: ["Label", "Its label, and the one that the model suggests"],
+  target: ["Target", "The value that the loss held its prediction against"],
+  prediction: ["Prediction", "The model's output at its last visit"],
   relative_loss: ["Relative loss", "Its loss, as a multiple of the mean at the time"],
   input_oddness: ["Oddness", "How many deviations its input is from the usual"],
   rarity: ["Rarity", "How unlike the rest it is. An ordinary sample has about 1"],
@@ -30,32 +34,46 @@ export function Samples({ subject, run }) {
   const first = summary && (summary.causes.find(({ rows }) => rows.length)?.rows ?? summary.top)[0]?.sample;
   const isSummary = !state.search && state.cause === null;
   usePinned(isSummary && state.sample === null && first !== undefined && { sample: first });
+  const list = useRef();
+  useKeys((event) => list.current && moveAmongItems(event, list.current));
+  const [said, say] = useState(null);
+  const marks = marksOf(run);
+  // Marks that were put in the run's folder are there for whoever opens it without any.
+  useLayoutEffect(() => void (run.files.includes("marks.csv") && !marks.size && load(run).then(say)), []);
   if (!summary) return html`<${Waiting} answer=${answer} />`;
   if (first === undefined) return html`<${Card} kind="empty" title="No sample table yet" about="If this run's samples are unknown, pass sample_id= to name them. The Step view still has each outlier's position." />`;
 
   // Tiles and lines put their rows in `listed` as they are drawn.
-  const review = { run, marks: marksOf(run), names: summary.class_names, listed: new Map() };
+  const review = { run, marks, names: summary.class_names, classes: summary.classes, listed: new Map() };
   const found = summary.causes.filter(({ count }) => count > 0);
   const lists = [[null, "Summary"], ...found.map(({ cause, count }) => [cause, CAUSES[cause], count]), ["all", "All", summary.samples], ["marked", "Marked", review.marks.size]];
   const tab = ([cause, title, count = null]) => html`
     <button key=${cause} class="tag" aria-pressed=${cause === state.cause && !state.search} onClick=${() => go({ cause, search: "", rows: null, sample: cause === "marked" ? state.sample : null })}>
       ${title} ${count !== null && html`<b>${whole(count)}</b>`}
     </button>`;
-  const list = isSummary ? Summary : state.cause === "marked" && !state.search ? Marked : Listing;
+  const content = isSummary ? Summary : state.cause === "marked" && !state.search ? Marked : Listing;
+  const toResults = ({ key }) => key === "Enter" && list.current.querySelector("[aria-current=true]")?.focus();
+  const loadFile = async ({ target }) => {
+    say(await load(run, target.files[0]));
+    target.value = "";
+    target.blur();
+  };
   return html`
     <div class="panes two">
       <section class="card pane">
         <div class="toolbar">
-          <input type="search" placeholder="Search ids and text" aria-label="Search samples" value=${state.search} onInput=${({ target }) => adjust({ search: target.value, rows: null })} />
+          <input type="search" placeholder="Search ids and text" aria-label="Search samples" value=${state.search} onInput=${({ target }) => adjust({ search: target.value, rows: null })} onKeyDown=${toResults} />
           <span class="downloads">
             <a href=${url("samples.csv", { run: run.run })} download="samples.csv">Download CSV</a>
+            <label class="action">Load marks<input type="file" accept=".csv,.tsv,.txt" onChange=${loadFile} /></label>
             <button class="action" disabled=${!review.marks.size} onClick=${() => download(run)}>Download marks</button>
           </span>
         </div>
         <div class="counts">${lists.map(tab)}</div>
         ${!areSaved(run) && html`<p class="caution" role="alert">This browser does not let the tab store marks. Download them before you leave the page.</p>`}
-        <div key=${state.search ? "search" : state.cause} class="scroll samples" onKeyDown=${moveAmongItems}>
-          <${list} subject=${subject} summary=${summary} review=${review} />
+        ${said && html`<p class="caution" role="status">${said} <button class="link" onClick=${() => say(null)}>Close</button></p>`}
+        <div key=${state.search ? "search" : state.cause} class="scroll samples" ref=${list}>
+          <${content} subject=${subject} summary=${summary} review=${review} />
         </div>
       </section>
       ${state.sample !== null && html`<${Sample} subject=${subject} review=${review} summary=${summary} />`}
@@ -63,7 +81,8 @@ export function Samples({ subject, run }) {
 }
 
 function Summary({ subject, summary: { causes, top, samples, caveat, compared }, review }) {
-  const broken = ask("overview", subject).value?.verdict.step ?? null;
+  const overview = ask("overview", subject).value;
+  const broken = overview?.verdict.step ?? overview?.broken_elsewhere[0]?.[1] ?? null;
   const cautions = [
     caveat,
     broken !== null && `The gradient has not been finite since step ${whole(broken)}. A sample may rank high only because it was in that step.`,
@@ -82,7 +101,7 @@ function Summary({ subject, summary: { causes, top, samples, caveat, compared },
   return html`
     ${cautions.filter(Boolean).map((text) => html`<p class="caution">${text}</p>`)}
     ${sections.map(section)}
-    ${compared === 0 && html`<${Note}>Duplicates and similar samples are looked for when the fit ends.<//>`}`;
+    ${compared === 0 && html`<${Note}>${review.run.ended ? "No duplicates were looked for, as the inputs of this run could not be compared." : "Duplicates and similar samples are looked for when the fit ends."}<//>`}`;
 }
 
 /** The properties of a sample's tile or row, which comes into view when it is chosen. */
@@ -91,17 +110,27 @@ function useChoice(row, review, first) {
   review.listed.set(sample, row);
   const [ref, chosen] = [useRef(), sample === state.sample];
   useLayoutEffect(() => void (chosen && ref.current.scrollIntoView({ block: "nearest" })), [chosen]);
-  return { ref, "data-sample": sample, ...item(chosen, first, (move) => move({ sample })) };
+  return { ref, "data-sample": sample, ...item(chosen, first, (move) => (resumeKeys(), move({ sample }))) };
 }
 
-/** Where `paired`, each sample stands beside its duplicate. Where it `leads`, Tab stops at its first tile. */
+/** Each row with all that are copies of it, or of those. */
+function copiesAmong(rows) {
+  const groups = new Map();
+  for (const row of rows) {
+    const pair = [row, row.twin].filter(Boolean);
+    const members = pair.flatMap((each) => groups.get(each.sample) ?? [each]);
+    const group = [...new Map(members.map((each) => [each.sample, each])).values()];
+    for (const { sample } of group) groups.set(sample, group);
+  }
+  return [...new Set(groups.values())];
+}
+
+/** Where `paired`, copies stand in one frame. Where it `leads`, Tab stops at its first tile. */
 function Gallery({ rows, review, paired, leads }) {
-  const seen = new Set();
-  const unseen = (row) => row && !seen.has(row.sample) && seen.add(row.sample);
-  const groups = rows.map((row) => (unseen(row) ? [row, ...(paired && unseen(row.twin) ? [row.twin] : [])] : [])).filter((group) => group.length);
+  const groups = paired ? copiesAmong(rows) : rows.map((row) => [row]);
   const wide = rows.some((row) => isWide(row.preview));
-  const short = abbreviator([...seen], wide ? 30 : 12);
-  const tile = (row) => html`<${Tile} key=${row.sample} row=${row} name=${short(row.sample)} review=${review} first=${leads && row === rows[0]} />`;
+  const short = abbreviator(groups.flat().map((row) => row.sample), wide ? 30 : 12);
+  const tile = (row) => html`<${Tile} key=${row.sample} row=${row} name=${short(row.sample)} review=${review} first=${leads && row === groups[0][0]} />`;
   const group = (members) => (paired ? html`<div key=${members[0].sample} class="twins">${members.map(tile)}</div>` : tile(members[0]));
   return html`<div class="gallery ${wide ? "broad" : ""}">${groups.map(group)}</div>`;
 }
@@ -114,12 +143,31 @@ const Tile = ({ row, name, review, first }) => html`
     <${Mark} sample=${row.sample} review=${review} />
   </div>`;
 
+/** How many of `rows` to show: whole pages, which reach past the chosen one. */
+function useExtent(rows) {
+  const reach = rows.findIndex((row) => row.sample === state.sample) + MARGIN;
+  const count = Math.max(state.rows ?? PAGE, PAGE * Math.ceil(Math.min(reach, rows.length) / PAGE));
+  usePinned(count > (state.rows ?? PAGE) && { rows: count });
+  return count;
+}
+
+const More = ({ count, total }) => total > count && html`<button class="action more" onClick=${() => adjust({ rows: count + PAGE })}>Show more</button>`;
+
+function aboutSearch({ found, total, texts }) {
+  const matches = `${whole(found)} of ${counted(total, "sample")} ${found === 1 ? "matches" : "match"}.`;
+  if (texts === 0) return `${matches} Ids, classes and causes were searched.`;
+  return texts < total ? `${matches} Text was searched only in the ${whole(texts)} that have a preview.` : matches;
+}
+
 function Listing({ summary, review }) {
   const cause = summary.causes.find(({ cause }) => cause === state.cause && !state.search);
-  const count = state.rows ?? PAGE;
-  const answer = useAnswer("samples", { run: review.run.run, cause: cause?.cause ?? null }, { rows: count, search: state.search, sort: cause ? null : state.sort });
-  const { rows = [], found, total, search } = answer.value ?? {};
-  usePinned(state.sample === null && rows.length > 0 && { sample: rows[0].sample });
+  // A page more than is shown lets the keys go on without waiting. A review resumes at the first sample without a mark.
+  const fetched = PAGE + Math.max(state.rows ?? PAGE, PAGE * Math.floor(review.marks.size / PAGE));
+  const answer = useAnswer("samples", { run: review.run.run, cause: cause?.cause ?? null }, { rows: fetched, search: state.search, sort: cause ? null : state.sort });
+  const { rows: all = [], found, total, search } = answer.value ?? {};
+  usePinned(state.sample === null && all.length > 0 && { sample: (all.find(({ sample }) => !review.marks.has(sample)) ?? all[0]).sample });
+  const count = useExtent(all);
+  const rows = all.slice(0, count);
   // The first hit of a new search is the one that was looked for. After a reload, the URL says which was chosen.
   const searched = useRef(document.activeElement.matches("input") ? "" : state.search);
   useLayoutEffect(() => {
@@ -131,11 +179,11 @@ function Listing({ summary, review }) {
 
   const leads = !rows.some((row) => row.sample === state.sample);
   const partial = total < summary.samples ? ` The table has the top ${whole(total)} of ${whole(summary.samples)} samples.` : "";
-  const about = cause ? cause.meaning : search ? `${whole(found)} of ${counted(total, "sample")} ${found === 1 ? "matches" : "match"}.` : "";
+  const about = cause ? cause.meaning : search ? aboutSearch(answer.value) : "";
   return html`
     ${(about || partial) && html`<${Note}>${about}${partial}<//>`}
     ${cause ? html`<${Gallery} rows=${rows} review=${review} paired=${cause.cause === "duplicate"} leads=${leads} />` : rows.length > 0 && html`<${Table} rows=${rows} review=${review} leads=${leads} />`}
-    ${found > rows.length && html`<button class="action more" onClick=${() => adjust({ rows: count + PAGE })}>Show more</button>`}`;
+    <${More} count=${count} total=${found} />`;
 }
 
 function Table({ rows, review, leads }) {
@@ -163,14 +211,26 @@ const Line = ({ row, review, first, children }) => html`<tr ...${useChoice(row, 
 
 function Marked({ review }) {
   const { run, marks, names } = review;
+  const all = [...marks].map(([sample, { cell, base }]) => ({ sample, cell, base_index: base }));
+  const count = useExtent(all);
+  const ids = all.slice(0, count).map(({ sample }) => sample);
+  const tiles = new Map(useAnswer("tiles", { run: run.run }, { ids: JSON.stringify(ids) }).value?.map((row) => [row.sample, row]));
   if (!marks.size) return html`<${Note}>Nothing is marked yet. Choose a sample, then press Keep, Drop or Relabel, or the keys K, D or R.<//>`;
-  const short = abbreviator([...marks.keys()], 48);
-  const clear = () => confirm(`Take away all ${counted(marks.size, "mark")}?`) && mark(run, [...marks.keys()].map((sample) => ({ sample })), null);
-  const line = ([sample, { action, label, cell }], at) => html`
-    <${Line} key=${sample} row=${{ sample, cell }} review=${review} first=${!at && !marks.has(state.sample)}>
-      <td class="sample" title=${sample}>${short(sample)}</td><td class="cause">${action}</td><td class="label wide">${label !== null && labelName(label, names)}</td>
-    <//>`;
+  const short = abbreviator(ids, 48);
+  const clear = () => confirm(`Take away all ${counted(marks.size, "mark")}?`) && mark(run, all.map((row) => ({ ...row, action: null })));
+  const line = (row, at) => {
+    const [{ action, label }, preview] = [marks.get(row.sample), tiles.get(row.sample)?.preview];
+    return html`
+      <${Line} key=${row.sample} row=${row} review=${review} first=${!at && !marks.has(state.sample)}>
+        <td class="shown">${preview && html`<${Thumbnail} shown=${preview} />`}</td><td class="sample" title=${row.sample}>${short(row.sample)}</td>
+        <td class="cause">${action}</td><td class="label wide">${label !== null && labelName(label, names)}</td>
+      <//>`;
+  };
   return html`
-    <${Note}>Marks are stored in this browser only. Download them to apply them. <button class="link" onClick=${clear}>Clear all</button><//>
-    <table><thead><tr><th class="sample">Sample</th><th class="cause">Action</th><th class="label">New label</th></tr></thead><tbody>${[...marks].map(line)}</tbody></table>`;
+    <${Note}>Marks are stored in this browser, for this address. Download them to apply them, or to load them elsewhere. <button class="link" onClick=${clear}>Clear all</button><//>
+    <table>
+      <thead><tr><th class="shown">Preview</th><th class="sample">Sample</th><th class="cause">Action</th><th class="label">New label</th></tr></thead>
+      <tbody>${all.slice(0, count).map(line)}</tbody>
+    </table>
+    <${More} count=${count} total=${all.length} />`;
 }

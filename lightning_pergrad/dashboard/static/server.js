@@ -5,6 +5,7 @@ import { useRef } from "./vendor/preact-hooks.js";
 const POLL_MS = 3000;
 const PATIENCE_MS = 30000;
 const KEPT = 40;
+const LONGEST_URL = 2000;
 
 /** `runs` is null until the first answer. `heard` is when the server last answered. */
 export const server = { runs: null, heard: null, trouble: null };
@@ -16,8 +17,9 @@ let changed = () => {};
 export const url = (route, parameters) => `${route}?${new URLSearchParams(Object.entries(parameters).filter(([, value]) => value !== null && value !== ""))}`;
 
 /** `{value}`, or `{refusal}` with the server's reason. Throws where trying again may help. */
-async function request(address) {
-  const response = await fetch(address, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+export async function request(address, body = null) {
+  if (!body && address.length > LONGEST_URL) [address, body] = [address.split("?")[0], new URLSearchParams(address.split("?")[1])];
+  const response = await fetch(address, { method: body ? "POST" : "GET", body, cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
   if (response.status === 400) return { refusal: await response.text() };
   if (!response.ok) throw new Error(`status ${response.status}`);
   return { value: await response.json() };

@@ -52,7 +52,15 @@ function decode(said) {
 function read() {
   const given = new Map(parts().filter(isOurs).map((part) => part.slice(TAB.length + 1).split("=")));
   const field = ([name, [parse, usual]]) => [name, (given.get(name) === undefined ? usual : parse(decode(given.get(name)))) ?? usual];
-  return Object.fromEntries(Object.entries(FIELDS).map(field));
+  const fields = Object.fromEntries(Object.entries(FIELDS).map(field));
+  return { ...fields, ...zoomOf(fields) };
+}
+
+/** A zoom has both its ends, in order and apart. */
+function zoomOf({ from, to }) {
+  if (to === null) return { from: null };
+  const [first, last] = [from ?? 0, to].sort((a, b) => a - b);
+  return { from: first, to: Math.max(last, first + 1) };
 }
 
 export let state = read();

@@ -1,5 +1,6 @@
 // The small parts that all views share. Preact puts text in as text, so no id, preview or name can become markup.
 
+import { server } from "./server.js";
 import { address, adjust, go, state } from "./state.js";
 import htm from "./vendor/htm.js";
 import { useLayoutEffect } from "./vendor/preact-hooks.js";
@@ -22,6 +23,9 @@ export const whole = (value) => value.toLocaleString("en-US");
 export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 export const percent = (share) => (share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
+
+/** When a run that has not ended last wrote, as a sentence. */
+export const lastWrote = ({ changed }) => `The run last wrote at ${new Date(changed / 1000).toLocaleString("en-US", { dateStyle: "medium", timeStyle: "medium" })}.`;
 
 export const who = ({ sample, position }) => (sample === null ? `Position ${position}` : `Sample ${sample}`);
 
@@ -52,12 +56,14 @@ export const Card = ({ title, about, kind = "", children }) =>
   html`<section class="card ${kind}"><h2>${title}</h2>${about && html`<${Note}>${about}<//>`}${children}</section>`;
 
 /** What stands in for an answer that has no value. */
-export const Waiting = ({ answer }) =>
-  answer.refusal ? html`<${Card} title="This cannot be shown" about=${answer.refusal} />` : html`<p class="note waiting">Loading…</p>`;
+export function Waiting({ answer }) {
+  if (answer.refusal) return html`<${Card} title="This cannot be shown" about=${answer.refusal} />`;
+  return html`<p class="note waiting">${server.trouble ? `This could not be loaded (${server.trouble}).` : "Loading…"}</p>`;
+}
 
 /** The way out of a zoom, while there is one. */
 export const Zoom = () =>
-  state.from !== null && state.to !== null && html`<button class="tag zoom" aria-label="Show all steps" onClick=${() => go({ from: null, to: null })}>steps ${whole(state.from)} to ${whole(state.to)} ×</button>`;
+  state.to !== null && html`<button class="tag zoom" aria-label="Show all steps" onClick=${() => go({ from: null, to: null })}>steps ${whole(state.from)} to ${whole(state.to)} ×</button>`;
 
 export const Choices = ({ options, chosen, choose }) => html`
   <div class="choices">
@@ -118,10 +124,23 @@ export function chooseItem(element) {
   element?.dispatchEvent(new Event("choose"));
 }
 
-/** A list's key handler: an arrow chooses the nearest item in its direction. */
-export function moveAmongItems(event) {
-  const items = [...event.currentTarget.querySelectorAll("[data-item]")];
-  const from = event.target.closest("[data-item]");
+/** Handle the plain keys that are not typed into a field, also while the focus is on TensorBoard's own page. */
+export function useKeys(handle) {
+  useLayoutEffect(() => {
+    const onKey = (event) => {
+      const isTyped = event.composedPath()[0].matches?.("input, select, textarea");
+      const isShown = frameElement.offsetParent !== null;
+      if (isShown && !isTyped && !(event.ctrlKey || event.metaKey || event.altKey || event.defaultPrevented)) handle(event);
+    };
+    for (const each of [window, parent]) each.addEventListener("keydown", onKey);
+    return () => [window, parent].forEach((each) => each.removeEventListener("keydown", onKey));
+  });
+}
+
+/** A `list`'s key handler: an arrow chooses the nearest item in its direction, from the focused or the chosen one. */
+export function moveAmongItems(event, list = event.currentTarget) {
+  const items = [...list.querySelectorAll("[data-item]")];
+  const from = items.find((element) => element === event.target) ?? list.querySelector("[data-item][aria-current=true]");
   if (!from || !(event.key in ARROWS) || event.altKey || event.metaKey) return;
   event.preventDefault();
   const [across, down] = ARROWS[event.key];
