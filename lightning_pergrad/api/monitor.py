@@ -113,7 +113,7 @@ class Monitor(Queries):
         return self._run.steps.last
 
     def _current_state(self) -> RunState:
-        return self._run.digest()
+        return self._run.settled()
 
     def capture(self, batch: Any) -> contextlib.AbstractContextManager[None]:
         """Run one batch's forward and backward passes inside this block. Several blocks accumulate."""

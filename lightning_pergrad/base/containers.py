@@ -34,7 +34,10 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, Mapping):
         return list(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+        names, stored = [field.name for field in dataclasses.fields(value)], getattr(value, "__dict__", {})
+        if stored:  # A field may be a descriptor, which is the user's code and may store its value under another name.
+            return [(name, stored[name]) for name in (names if stored.keys() >= set(names) else stored)]
+        return [(name, getattr(value, name, None)) for name in names]
     if is_graph(value):
         return [((number, key), item) for number, store in enumerate(value.stores) for key, item in store.items()]
     return None
@@ -53,6 +56,8 @@ def rebuilt(container: Any, contents: list[tuple[Any, Any]]) -> Any:
     for key, item in contents:
         if isinstance(key, tuple):
             made.stores[key[0]][key[1]] = item
+        elif key in getattr(made, "__dict__", ()):
+            vars(made)[key] = item
         else:
             object.__setattr__(made, key, item)
     return made
@@ -102,3 +107,13 @@ def batch_size_of(batch: Any, batch_dim: int) -> int:
             "dimension, or examples= if they have unequal numbers of rows."
         )
     return int(next(iter(sizes)))
+
+
+def field_of(holder: Any, key: str | int) -> Any:
+    """What a batch or an item holds under a key, a place or an attribute's name, or `None`."""
+    if isinstance(holder, Mapping) and key not in holder:  # A `defaultdict` would gain the key.
+        return None
+    try:
+        return holder[key] if isinstance(holder, Mapping) or isinstance(key, int) else getattr(holder, key)
+    except (LookupError, AttributeError, TypeError):
+        return None

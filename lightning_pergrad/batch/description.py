@@ -31,6 +31,8 @@ class BatchFormat:
     identifies: bool = True
     #: Whether the `collate_fn` is a library's that is known to keep the order of its items.
     in_order: bool = False
+    #: The keys whose values are to come from the loader's items, if the batch lacks them.
+    carried: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.packed, bool):
@@ -85,6 +87,8 @@ class Batch:
     documents: Ids | None = None
     #: For several loaders, each one's batch under its name.
     parts: tuple[tuple[str, "Batch"], ...] = ()
+    #: Without `fields`, this is told of each tensor that is taken for the examples as it enters the model.
+    on_entry: Callable[[Tensor], None] | None = None
 
     @property
     def is_stacked(self) -> bool:

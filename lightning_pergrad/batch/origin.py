@@ -1,5 +1,6 @@
 """What is known of a batch from the way it came: its samples, its form, and its values on the host."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from lightning_pergrad.base.containers import Path, nodes_in
 from lightning_pergrad.batch.description import LISTED, Batch, Form
 from lightning_pergrad.tracing.owners import Ids
 
+#: For tensors by their paths: a dimension and each item's number of rows along it, or `None` for one that is no item's.
+JoinedRows = dict[Path, tuple[int, Ids] | None]
+
 
 class UnknownIds(Exception):
     """Its text is a clause that says why."""
@@ -20,10 +24,10 @@ class UnknownIds(Exception):
 
 @dataclass(frozen=True)
 class Origin:
-    #: The items that the batch was made from, if it is known to have them in this order. Otherwise `why` not.
+    #: The item that each example was made from, if that is known. Otherwise `why` not.
     ids: Sequence[int | str] | None = None
     why: str = "the loader is not seen from here"
-    #: The number of those items, and the form and dimension in which they were found.
+    #: The number of items, and the form and dimension in which they were found.
     count: int | None = None
     form: Form | None = None
     dim: int = 0
@@ -39,7 +43,11 @@ class Origin:
     #: Where the order of the `ids` rests on evidence that is still coming in, tells whether there is enough by now.
     is_confirmed: Callable[[], bool] | None = None
     #: Columns of the dataset that the batch lacks, with their values in the order of the `ids`, if those are known.
-    columns: Mapping[str, Sequence[Any] | None] = field(default_factory=dict)
+    columns: Mapping[Any, Sequence[Any] | None] = field(default_factory=dict)
+    #: The items' `fingerprints`, in that order too.
+    prints: Any = None
+    #: Where the items' rows are, if the batch joins them end to end.
+    joined: JoinedRows | None = None
     #: How many documents the items hold, if they are known to be packed into one row.
     documents: int | None = None
 
@@ -47,6 +55,10 @@ class Origin:
     def is_plain(self) -> bool:
         """Whether the batch can be read from its shapes alone."""
         return self.form is Form.STACKED and not self.by_row
+
+    def shares_items(self, batch: Batch) -> bool:
+        """Whether several examples are from one item, as a scan's crops are. Packed documents do not count."""
+        return batch.rows is None and self.count is not None and batch.size > self.count
 
     def confirmation(self) -> Callable[[], bool] | None:
         """`is_confirmed`, for it and all its parts."""
@@ -56,14 +68,40 @@ class Origin:
     def changed(self, why: str) -> "Origin":
         """What still holds once other code has had the batch."""
         parts = tuple((path, origin.changed(why)) for path, origin in self.parts)
-        form = self.form if self.form in LISTED else None
-        return Origin(why=why, count=self.count, form=form, parts=parts, unequal=self.unequal)
+        form, columns = self.form if self.form in LISTED else None, dict.fromkeys(self.columns)
+        kept: dict[str, Any] = {"count": self.count, "unequal": self.unequal, "joined": self.joined}
+        return Origin(why=why, form=form, parts=parts, columns=columns, **kept)
 
-    def ids_of(self, batch: Batch) -> Sequence[int | str]:
-        """An id for each example."""
+    def taken(self, rows: Sequence[int]) -> "Origin":
+        """The origin of a batch whose examples are these `rows` of this one's."""
+        columns = {key: values and [values[row] for row in rows] for key, values in self.columns.items()}
+        prints = None
+        if isinstance(self.prints, np.ndarray):  # An item that has several rows has still been visited only once.
+            items, firsts = np.unique(rows, return_index=True)
+            prints = np.full((len(rows), self.prints.shape[1]), np.nan, np.float32)
+            prints[firsts] = self.prints[items]
+        return dataclasses.replace(
+            self, ids=self.ids and [self.ids[row] for row in rows], columns=columns, prints=prints
+        )
+
+    def by_example(self, batch: Batch) -> "Origin":
+        """The same with an id, columns and a fingerprint for each example, where it has them for rows or loaders."""
+        ids = self._ids_of(batch)
+        if self.ids is None:
+            origins = {name_of(path): origin for path, origin in self.parts}
+            parts = [origins[name].by_example(part) for name, part in batch.parts]
+            is_joint = len(parts) > 1 and batch.parts[0][1].size == batch.size
+            has_prints = not is_joint and all(isinstance(part.prints, np.ndarray) for part in parts)
+            prints = np.concatenate([part.prints for part in parts]) if has_prints else None
+            return Origin(ids, prints=prints, is_confirmed=self.confirmation())
+        if self.by_row and batch.rows is not None:
+            return dataclasses.replace(self.taken(batch.rows.tolist()), ids=ids, by_row=False)
+        return self
+
+    def _ids_of(self, batch: Batch) -> Sequence[int | str]:
         if self.ids is None and batch.parts:
             origins = {name_of(path): origin for path, origin in self.parts}
-            found = {name: origins[name].ids_of(part) for name, part in batch.parts}
+            found = {name: origins[name]._ids_of(part) for name, part in batch.parts}
             if not self.named:
                 return [each for ids in found.values() for each in ids]
             columns = [[f"{name}:{each}" for each in ids] for name, ids in found.items()]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_pergrad.base.containers import batch_size_of, children, is_graph, snapshot
-from lightning_pergrad.batch import bags, graphs, lists, sequences
+from lightning_pergrad.batch import bags, graphs, joined, lists, sequences
 from lightning_pergrad.batch.description import LISTED, Batch, BatchFormat, Claims, Cut, Field, Form, describe
 from lightning_pergrad.batch.origin import HostValues, Origin, name_of
 from lightning_pergrad.tracing.owners import NOBODY, Owners, in_order
@@ -37,6 +37,10 @@ def _read(data: Any, format: BatchFormat, size: int | None, origin: Origin) -> B
     dim = format.dim
     if format.packed:
         return sequences.read_documents(data, dim, HostValues(data, origin.host), origin.documents)
+    if origin.joined is not None and origin.count and size in (None, origin.count):
+        found = joined.read_joined(data, dim, origin.count, origin.joined)
+        if found is not None:
+            return found
     if origin.form in LISTED and (found := lists.read_lists(data, dim, size or origin.count, origin.form)):
         return found
     tensors, whole = _contents(data)
@@ -79,8 +83,9 @@ def _read_unstacked(data: Any, dim: int, rows: int, count: int | None) -> Batch 
     if count is None:
         return lists.read_lists(data, dim, None, None) if rows in (1, 3) and lists.holds_images(data) else None
     found = None if count == rows else lists.read_lists(data, dim, count, None)
-    # An input and its targets, flattened to one row, are no list of examples.
-    return None if found and found.form is Form.ITEMS and (rows == 1 or isinstance(data, tuple)) else found
+    # An input and its targets are no list of examples, unless the loader has found its items in them.
+    is_pair = rows == 1 or count == 2 or isinstance(data, tuple)
+    return None if found and found.form is Form.ITEMS and is_pair else found
 
 
 def _read_whole(

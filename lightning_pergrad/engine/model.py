@@ -129,3 +129,6 @@ class MeasuredModel:
             is_data = (known.foreign or layer is self.model) and not isinstance(tensor, nn.Parameter)
             if fits and is_data and known.layout == FREE:
                 trace.hand_over(None).anchor(tensor, batch.dim)
+                if batch.on_entry is not None:
+                    with tracer.paused():
+                        batch.on_entry(tensor)

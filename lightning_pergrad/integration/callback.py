@@ -113,7 +113,7 @@ class PerGradCallback(_EitherCallback, Queries):
         return dict(self._by_optimizer if self._driver is None else self._driver.run.steps.by_optimizer)
 
     def _current_state(self) -> RunState:
-        return self._state if self._driver is None else self._driver.run.digest()
+        return self._state if self._driver is None else self._driver.run.settled()
 
     def state_dict(self) -> dict[str, Any]:
         with self._safeguard("save its statistics"):

@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_pergrad.base import torch_internals
-from lightning_pergrad.base.aliases import Array
-from lightning_pergrad.base.containment import MEASURE, WRITE
+from lightning_pergrad.base.containment import IDENTIFY, MEASURE
 from lightning_pergrad.base.library_internals import accumulates, logging_step
 from lightning_pergrad.integration import trainers
-from lightning_pergrad.integration.identity import SampleIdTracker, base_indices
+from lightning_pergrad.integration.identity import SampleIdTracker
+from lightning_pergrad.integration.outlines import base_indices, outline_of
 from lightning_pergrad.integration.pulls import Pulls, takes_iterator
 from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.output.interval import TAGS, Interval
@@ -39,7 +39,6 @@ class Driver:
         self._fresh = True
         #: While `optimizer.step` runs, how many times its closure has.
         self._closures: int | None = None
-        self._dataset: tuple[int, Array | None] | None = None
         self._hooks = contextlib.ExitStack()
         #: How many calls of `optimizer.step` are running, and whether the next has been announced by the Trainer.
         self._depth, self._announced = 0, False
@@ -213,13 +212,10 @@ class Driver:
         self._tags |= values.keys()
 
     def start_epoch(self) -> None:
-        """Once a reloaded loader has other samples under the same ids, the table must start again."""
-        if self._ids is None or not hasattr(dataset := self._ids.dataset(), "__len__"):
-            return
-        with self.run.safeguard(WRITE):
-            before, self._dataset = self._dataset, (len(dataset), base_indices(dataset))
-            is_same = before is None or all(map(np.array_equal, before, self._dataset))  # type: ignore[arg-type]
-            self.run.set_dataset(self._dataset[1], None if is_same else logging_step(self.trainer))
+        if self._ids is not None and (datasets := self._ids.datasets()):
+            with self.run.safeguard(IDENTIFY):
+                self.run.begin_epoch(outline_of(datasets), logging_step(self.trainer))
+                self.run.set_dataset(base_indices(datasets[0]) if len(datasets) == 1 else None)
 
     def close(self, alone: bool) -> None:
         self._hooks.close()

@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
 
-from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.containers import Path, snapshot
 from lightning_pergrad.base.containment import IDENTIFY, Safeguard
 from lightning_pergrad.base.library_internals import combined_loader
 from lightning_pergrad.batch.description import Batch, BatchFormat
+from lightning_pergrad.batch.matching import content_id
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.compiled.client import GraphHistory
 from lightning_pergrad.compiled.lookout import Lookout
-from lightning_pergrad.integration.collation import content_id
 from lightning_pergrad.integration.loaders import RUNNING, Tapped, tap, why_untapped
 from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.samples.evidence import Reader
@@ -112,12 +110,12 @@ class SampleIdTracker:
         """Trace the hooks, which may sort, filter or mix the examples."""
         unknown = origin.changed(_HOOKED)
         self._arrival = lambda _: unknown
-        if not self._format.identifies:
+        if not (self._format.identifies or origin.columns):
             return
         try:
             dim = (origin.parts[0][1] if origin.parts else origin).dim
             before = read_batch(batch, dataclasses.replace(self._format, dim=dim), None, origin)
-            ids = origin.ids_of(before)
+            known = origin.by_example(before)
         except Exception as error:  # It may be the hooks that make the batch readable.
             unknown = origin.changed(str(error) if isinstance(error, UnknownIds) else _HOOKED)
             return
@@ -128,10 +126,9 @@ class SampleIdTracker:
         def arrive(batch: Any) -> Origin:
             with contextlib.suppress(ValueError):
                 if (sources := _sources(before, read_batch(batch, self._format, None, unknown), tracer)) is not None:
-                    moved = [ids[source] for source in sources]
-                    return dataclasses.replace(
-                        unknown, ids=moved, dim=self._format.dim, is_confirmed=origin.confirmation()
-                    )
+                    moved = known.taken(sources)
+                    kept = {name: getattr(moved, name) for name in ("ids", "columns", "prints", "is_confirmed")}
+                    return dataclasses.replace(unknown, dim=self._format.dim, **kept)
             return unknown
 
         self._arrival = arrive
@@ -155,15 +152,15 @@ class SampleIdTracker:
             return None if arrival is None else arrival(batch)
         return None
 
-    def dataset(self) -> Any:
-        """What the ids index, if there is just one loader and they come from it."""
+    def datasets(self) -> list[Any]:
+        """What the ids index, if they come from the loaders."""
         loaders = self._loaders()
-        is_indexed = len(loaders) == 1 and isinstance(loaders[0], Tapped) and self._format.identifies
-        return loaders[0].original.dataset if is_indexed else None
+        is_indexed = self._format.identifies and all(isinstance(loader, Tapped) for loader in loaders)
+        return [loader.original.dataset for loader in loaders] if is_indexed else []
 
     def reader(self, needs_examples: bool) -> Reader | None:
         """See `Tapped.reader`. Batch hooks would make another example of what is read."""
-        if self.dataset() is None or self._has_hooks():
+        if len(self.datasets()) != 1 or self._has_hooks():
             return None
         reader: Reader | None = self._loaders()[0].reader(self._format, needs_examples)
         return reader
@@ -208,11 +205,3 @@ def _sources(before: Batch, after: Batch, tracer: Tracer) -> Sequence[int] | Non
         if (sources[mine] != theirs).any():
             return None
     return list(sources.tolist()) if tracer.error is None and (sources >= 0).all() else None
-
-
-def base_indices(dataset: Any) -> Array | None:
-    """For a `Subset`, even of another, each item's index in the dataset underneath."""
-    if not isinstance(dataset, Subset):
-        return None
-    indices, below = np.asarray(dataset.indices), base_indices(dataset.dataset)
-    return indices if below is None else below[indices]

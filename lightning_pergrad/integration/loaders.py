@@ -11,22 +11,28 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
 from lightning_pergrad.base import library_internals
-from lightning_pergrad.base.containers import snapshot
+from lightning_pergrad.base.containers import field_of, nodes_in, snapshot
 from lightning_pergrad.base.containment import contain, surround
 from lightning_pergrad.base.reasons import first_line
-from lightning_pergrad.batch.description import BatchFormat, Form
+from lightning_pergrad.batch import fingerprints
+from lightning_pergrad.batch.description import BatchFormat, Form, describe
+from lightning_pergrad.batch.matching import columns_of, content_id
+from lightning_pergrad.batch.order_evidence import Clues, OrderEvidence
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
-from lightning_pergrad.integration.collation import MOVED, Collate, check_order, content_id
+from lightning_pergrad.integration.collation import MOVED, Collate, check_order
 from lightning_pergrad.integration.dataset_reader import read_samples_anew
-from lightning_pergrad.integration.order_evidence import Clues, OrderEvidence
 from lightning_pergrad.samples.evidence import Reader
 
 RUNNING = "the loader was already running, or its batch could not be followed"
 _STOCK = ("torch.", "torchdata.")
+_STOCK_COLLATES = (default_collate, default_convert)
+_WHOLE_BATCHES = "the loader has batch_size=None, so each of its items is a whole batch"
 
 
 class Delivery(NamedTuple):
@@ -67,42 +73,83 @@ class _LabellingCollate:
 
     def _label(self, collate: Collate, items: Any, caller: Any) -> _Labelled:
         indices = library_internals.indices_in(caller)
-        kept: list[Any] | None = None
+        kept = items
         if self._is_batched and isinstance(items, Iterator):
             items = _noting(items, kept := [])
-        elif self._is_batched and isinstance(items, list):
-            kept = items if self._collate is default_collate else list(map(snapshot, items))
+        elif self._collate not in _STOCK_COLLATES:
+            kept = list(map(snapshot, items)) if isinstance(items, list) else snapshot(items)
         batch = collate(items)
         return _Labelled(batch, [self._check(format, indices, kept, batch) for format in self._formats])
 
-    def _check(self, format: BatchFormat, indices: Any, items: Any, batch: Any) -> _Checked:
+    def _check(self, format: BatchFormat, indices: Any, fetched: Any, batch: Any) -> _Checked:
         # The items are the user's, and whatever is odd about them only means that their ids are not established.
-        count = len(items) if items else None
+        count = len(fetched) if self._is_batched and isinstance(fetched, list) else None
         try:
-            if not self._is_batched and self._is_stream and format.identifies:
-                described = read_batch(batch, format)
-                return _Checked(
-                    Origin([content_id(described.example(k)) for k in range(described.size)], dim=format.dim)
-                )
-            if not self._is_batched:
-                raise UnknownIds("the loader has batch_size=None, so each of its items is a whole batch")
-            if not items or not (self._is_stream or (hasattr(indices, "__len__") and len(indices) == len(items))):
-                raise UnknownIds("the dataset's __getitems__ does not give a list with an item for each index")
-            ids = None
-            if format.identifies:
-                ids = list(map(content_id, items)) if self._is_stream else _ids(indices)
-            if format.in_order:
-                return _Checked(Origin(ids, form=Form.RAGGED if format.packed or format.examples else Form.STACKED))
-            if self._collate is not default_collate:
-                origin, clues = check_order(items, batch, format)
-                return _Checked(dataclasses.replace(origin, ids=ids), clues)
-            form = Form.RAGGED if format.examples else Form.STACKED
-            return _Checked(Origin(ids, count=count, form=form, by_row=format.packed))
+            if self._is_batched or not self._is_stream:
+                return self._match(format, indices, fetched, batch)
+            if not format.identifies:
+                raise UnknownIds(_WHOLE_BATCHES)
+            described = read_batch(batch, format)
+            return _Checked(Origin([content_id(described.example(k)) for k in range(described.size)], dim=format.dim))
         except UnknownIds as error:
-            return _Checked(Origin(why=str(error), count=count))
+            return _Checked(Origin(why=str(error), count=count or None))
         except Exception as error:
             why = f"the batch could not be matched to its items ({first_line(error)})"
-            return _Checked(Origin(why=why, count=count))
+            return _Checked(Origin(why=why, count=count or None))
+
+    def _match(self, format: BatchFormat, indices: Any, fetched: Any, batch: Any) -> _Checked:
+        """The origin of a batch that was made of what the dataset gave for these `indices`."""
+        if not (self._is_batched or _is_list_of_indices(indices)):
+            raise UnknownIds(_WHOLE_BATCHES)
+        count = len(fetched if self._is_stream else indices)
+        lacking = [key for key in format.carried if field_of(batch, key) is None]
+        identifies = format.identifies or bool(lacking)
+        ids = None
+        if identifies:
+            ids = list(map(content_id, fetched)) if self._is_stream else _ids(indices)
+        has_prints = format.identifies and not self._is_stream and not format.in_order
+        if self._collate is default_convert:
+            prints = fingerprints.of_batch(batch, count) if has_prints and not format.dim else None
+            return _Checked(Origin(ids, count=count, dim=format.dim, by_row=format.packed, prints=prints))
+        items = _items_in(fetched, count, self._is_batched)
+        carried = {key: [field_of(item, key) for item in items] for key in lacking}
+        columns = {key: values for key, values in carried.items() if all(value is not None for value in values)}
+        if format.in_order:
+            form = Form.RAGGED if format.packed or format.examples else Form.STACKED
+            return _Checked(Origin(ids, form=form, columns=columns))
+        if self._collate is default_collate:
+            form = Form.RAGGED if format.examples else Form.STACKED
+            prints = fingerprints.of_batch(batch, count) if has_prints else None
+            return _Checked(Origin(ids, count=count, form=form, by_row=format.packed, prints=prints))
+        fields = columns_of(items)
+        origin, rows, clues = check_order(items, fields, batch, dataclasses.replace(format, identifies=identifies))
+        if rows is None:
+            return _Checked(dataclasses.replace(origin, columns=dict.fromkeys(columns)))
+        prints = fingerprints.of_items(fields, count) if has_prints else None
+        return _Checked(dataclasses.replace(origin, ids=ids, columns=columns, prints=prints).taken(rows), clues)
+
+
+def _is_list_of_indices(index: Any) -> bool:
+    """Whether a sampler has asked the dataset for a whole batch. A tuple may be one key."""
+    if isinstance(index, Tensor | np.ndarray):
+        index = index.tolist()
+    return isinstance(index, list | range) and all(
+        hasattr(each, "__index__") and type(each) is not bool for each in index
+    )
+
+
+def _items_in(fetched: Any, count: int, is_batched: bool) -> Sequence[Any]:
+    """A dataset that is asked for `count` indices at once gives a list of items, or has stacked them already."""
+    is_list = isinstance(fetched, list) and len(fetched) == count
+    if is_list and is_batched:
+        return list(fetched)
+    arrays = (node for _, node in nodes_in(fetched) if isinstance(node, Tensor | np.ndarray))
+    if {array.shape[:1] for array in arrays} == {(count,)}:
+        stacked = describe(fetched, count, 0)
+        return [stacked.example(k) for k in range(count)]
+    if is_list:
+        return list(fetched)
+    raise UnknownIds("the dataset does not give an item, or a row, for each index")
 
 
 def _pass_over(error: Exception) -> None:
@@ -116,6 +163,7 @@ def _noting(items: Iterator[Any], kept: list[Any]) -> Iterator[Any]:
 
 
 def _ids(indices: Any) -> list[int | str]:
+    indices = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
     return list(indices) if set(map(type, indices)) == {int} else list(map(_plain, indices))
 
 
@@ -192,7 +240,8 @@ class Tapped:
                 evidence = self.formats.setdefault(format, OrderEvidence())
                 origin = dataclasses.replace(origin, is_confirmed=evidence.is_confirmed)
                 if not evidence.add(each.clues, origin.ids or ()):
-                    origin = dataclasses.replace(origin, ids=None, why=MOVED, is_confirmed=None)
+                    columns = dict.fromkeys(origin.columns)
+                    origin = dataclasses.replace(origin, ids=None, columns=columns, why=MOVED, is_confirmed=None)
             # Moving a batch to the device may replace the tensors in its containers.
             origins[format] = origin if origin.is_plain else dataclasses.replace(origin, host=snapshot(batch))
         self.deliveries.append(Delivery(batch, origins))
@@ -209,7 +258,7 @@ class Tapped:
         loader, origin = self.original, next((origin for origin in origins if origin.ids is not None), None)
         if origin is None or isinstance(loader.dataset, IterableDataset) or origin.dim != format.dim:
             return None
-        if needs_examples and loader.collate_fn is not default_collate:
+        if not library_internals.is_batching(loader) or (needs_examples and loader.collate_fn is not default_collate):
             return None
         return functools.partial(read_samples_anew, loader, format)
 

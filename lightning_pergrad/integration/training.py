@@ -19,7 +19,7 @@ from lightning_pergrad.api.monitor import Monitor
 from lightning_pergrad.backward.options import Reduction
 from lightning_pergrad.base.containment import IDENTIFY, MEASURE, WRITE
 from lightning_pergrad.integration.accelerated import BatchOrigins
-from lightning_pergrad.integration.identity import base_indices
+from lightning_pergrad.integration.outlines import base_indices, outline_of
 from lightning_pergrad.integration.report_to import TrainerBoard, TrainerReporters
 from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.output import formats
@@ -114,6 +114,10 @@ class Training(Monitor):
 
     def begin_epoch(self) -> None:
         self._origins.begin_epoch()
+        tapped = self._origins.tapped
+        if tapped is not None and self._run.settings.sample_id is None and not self._closed:
+            with self._run.safeguard(IDENTIFY):
+                self._run.begin_epoch(outline_of([tapped.original.dataset]), self._trainer.state.global_step + 1)
 
     def _resume_loader(self, method: Callable[..., Any], *args: Any) -> Any:
         loader = method(*args)

@@ -29,7 +29,7 @@ _PRECISION = 15
 _ADVICE = "Write a number in full and in digits alone, and text after a '. write_marks and the tab do so"
 
 
-class Mark(NamedTuple):
+class Decision(NamedTuple):
     action: str
     label: int | None
     base_index: int | None
@@ -44,7 +44,7 @@ def marks_csv(marks: pd.DataFrame) -> bytes:
 
 def parse_marks(data: bytes, name: str) -> pd.DataFrame:
     """The marks in a file. An error gives the file's `name` and the line."""
-    marks: dict[SampleId, Mark] = {}
+    marks: dict[SampleId, Decision] = {}
     rows = list(_rows(data, name))
     long_numbers = {line: row["sample"] for line, row in rows if _is_long(row["sample"])}
     for line, row in rows:
@@ -119,7 +119,7 @@ def _sample(cell: str) -> SampleId:
     return sample
 
 
-def _mark(row: dict[str, str]) -> Mark:
+def _mark(row: dict[str, str]) -> Decision:
     action, label, base_index = row["action"].strip().lower(), _count(row["label"]), _count(row["base_index"])
     if action not in _ACTIONS:
         raise ValueError(f"the action is {action!r}, and not one of {', '.join(_ACTIONS)}")
@@ -127,7 +127,7 @@ def _mark(row: dict[str, str]) -> Mark:
         raise ValueError(f"the new label is {row['label']!r}, and not the number of a class")
     if base_index is None and row["base_index"].strip():
         raise ValueError(f"the base_index is {row['base_index']!r}, and not a whole number")
-    return Mark(action, label if action == "relabel" else None, base_index)
+    return Decision(action, label if action == "relabel" else None, base_index)
 
 
 def _count(cell: str) -> int | None:

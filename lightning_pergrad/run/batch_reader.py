@@ -1,25 +1,26 @@
 """Reading a batch's examples, sample ids and input as the settings say."""
 
-import contextlib
 import dataclasses
 import functools
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_pergrad.base.containers import is_graph, is_plain_list, nodes_in, tensors_in
-from lightning_pergrad.base.containment import Safeguard
+from lightning_pergrad.base.containers import field_of, is_graph, is_plain_list, nodes_in, tensors_in
+from lightning_pergrad.base.containment import IDENTIFY, Safeguard
 from lightning_pergrad.batch import graphs, sequences
 from lightning_pergrad.batch.description import LISTED, Batch, Form
+from lightning_pergrad.batch.entering import StepOrder
 from lightning_pergrad.batch.origin import HostValues, Origin, UnknownIds, for_documents
 from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.run.settings import Settings
+from lightning_pergrad.samples.admission import on_rank
 
 GivenIds = Tensor | list[str] | None
 _NO_LOADER = Origin()
@@ -28,15 +29,29 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint32, to
 #: The characters in an id of text. A spreadsheet's cell holds little more.
 _LONGEST = 32_000
 _TEXT_ALONE = (
-    "pergrad: the step reads text alone, so the rows that enter the model are taken to be in the order of the texts. "
-    "If it sorts them, the ids are wrong: sort in the collate_fn, and name them with sample_id=."
+    "pergrad: the step reads text alone. Its samples are named once it shows that the rows that enter the model are "
+    "in the order of the texts."
 )
 #: The number of batches after which a `collate_fn` whose order is still in doubt is named.
 _PATIENCE = 16
-_UNCONFIRMED = (
+_UNCONFIRMED_LOADER = (
     "pergrad: samples are unknown, because nothing shows that the collate_fn keeps the order of its items. "
-    "sample_id= names them."
+    "Have it put their ids in the batch, and name those with sample_id=."
 )
+_UNCONFIRMED_STEP = (
+    "pergrad: samples are unknown, because the step makes its own tensors, and nothing shows that they are in the "
+    "order of the batch. Make them in the collate_fn."
+)
+Confirmation = Callable[[], bool] | None
+
+
+class Identity(NamedTuple):
+    """The samples of a batch's examples, as in `BatchNotes`."""
+
+    ids: GivenIds = None
+    is_confirmed: Confirmation = None
+    #: The fingerprints, if the ids are a loader's indices.
+    prints: Tensor | None = None
 
 
 class BatchReader:
@@ -51,13 +66,17 @@ class BatchReader:
         self._telling: int | None = None
         self._form: Form | None = None
         self._counts_itself = self._reads_text_alone = self._has_text = self._had_ids = False
-        #: For the latest batch, tells whether its ids can be trusted by now, if that was in doubt.
-        self._is_confirmed: Callable[[], bool] | None = None
+        self._step_order = StepOrder()
+        #: For the latest batch, tells whether its step kept its order, if the step makes its own tensors.
+        self._is_step_in_order: Confirmation = None
+        #: For the latest batch, what its ids are in doubt of, by the message that says so.
+        self._doubts: dict[str, Callable[[], bool]] = {}
         self._doubted = 0
         #: Why the first batch that had no ids had none.
         self.why_unknown: str | None = None
 
     def read(self, batch: Any, origin: Origin | None = None) -> Batch:
+        has_ids = origin is not None or self._settings.sample_id is not None
         origin = origin or _NO_LOADER
         if origin.form is None and self._form in LISTED:  # A list's items may happen to be of one shape this time.
             origin = dataclasses.replace(origin, form=self._form)
@@ -65,7 +84,15 @@ class BatchReader:
         if self._form is None:
             self._first_look(described, origin)
         self._form = described.form
-        return dataclasses.replace(described, fields=()) if self._reads_text_alone else described
+        self._is_step_in_order = None
+        if self._reads_text_alone:
+            described = dataclasses.replace(described, fields=())
+        if has_ids and described.size > 1 and not described.fields:
+            self._is_step_in_order = lambda: False
+            with self._safeguard(IDENTIFY):
+                on_entry, self._is_step_in_order = self._step_order.follow(described) or (None, None)
+                described = dataclasses.replace(described, on_entry=on_entry)
+        return described
 
     def note_unread(self) -> None:
         """The loss was found not to depend on the batch's tensors. If it has text, that is what the step reads."""
@@ -92,45 +119,78 @@ class BatchReader:
         self._counts_itself = not batch.is_stacked and any(is_graph(n) or isinstance(n, PackedSequence) for n in nodes)
         words = (node[0] if is_plain_list(node) and node else node for node in nodes)
         self._has_text = any(isinstance(word, str) for word in words)
-        with contextlib.suppress(ValueError):
-            ids = None if source is None or callable(source) else _field(batch.data, source)
-            if batch.size > 1 and all(field.tensor is ids for field in batch.fields):
-                self.note_unread()
+        ids = None if source is None or callable(source) else field_of(batch.data, source)
+        if batch.size > 1 and all(field.tensor is ids for field in batch.fields):
+            self.note_unread()
         if batch.is_stacked and sequences.looks_packed(batch.data, HostValues(batch.data, origin.host)):
             self._say("pergrad: a row holds several documents, and counts as one example. packed=True measures each.")
         elif batch.size == 1 and is_graph(batch.data):
             self._say(f"pergrad: {graphs.ONE_EXAMPLE}")
 
-    def ids(self, batch: Batch, origin: Origin | None) -> tuple[GivenIds, Callable[[], bool] | None]:
-        """The ids that `sample_id` names, or without that setting those of the `origin`. See `Origin.is_confirmed`."""
+    def identify(self, batch: Batch, origin: Origin | None, rank: int | None = None) -> Identity:
+        """The ids that `sample_id` names, or without that setting those of the `origin`, which may need the `rank`."""
+        origin, source, found = origin or _NO_LOADER, self._settings.sample_id, Identity()
         if batch.data is None:
-            return None, None
-        source = self._settings.sample_id
-        if origin is not None and isinstance(source, str) and source in origin.columns:
-            origin, source = dataclasses.replace(origin, ids=origin.columns[source]), None
-        if source is None:
-            self._is_confirmed = (origin or _NO_LOADER).confirmation()
-            self._doubted += self._is_confirmed is not None
-            return self._loaders_ids(batch, origin), self._is_confirmed
+            return found
         with self._safeguard("read sample_id"):
-            values = self._safeguard.call_user(source, batch.data) if callable(source) else _field(batch.data, source)
-            return _named_ids(values, batch), None
-        return None, None
+            if source is None:
+                found = self._from_loader(batch, origin)
+                if rank is not None and found.ids is not None:
+                    keys = found.ids.tolist() if isinstance(found.ids, Tensor) else found.ids
+                    found = found._replace(ids=[on_rank(key, rank) for key in keys])
+            elif isinstance(source, str) and source in origin.columns:
+                values = origin.columns[source]
+                ids = None if values is None else _as_ids(values, len(values))
+                named = dataclasses.replace(origin, ids=ids.tolist() if isinstance(ids, Tensor) else ids, prints=None)
+                found = self._from_loader(batch, named)
+            else:
+                found = Identity(_named_ids(self._from_batch("sample_id", source, batch), batch))
+        checks = {_UNCONFIRMED_LOADER: found.is_confirmed, _UNCONFIRMED_STEP: self._is_step_in_order}
+        doubts = self._doubts = {why: check for why, check in checks.items() if check is not None}
+        if not doubts:
+            return found
+        self._doubted += 1
+        return found._replace(is_confirmed=lambda: all(check() for check in doubts.values()))
+
+    def column(self, setting: str, source: Any, batch: Batch, origin: Origin | None) -> tuple[Any, Confirmation]:
+        """The values that a `setting` names: by a function of the batch, a key of it, or a key of the loader's items.
+
+        Beside them is what tells whether their order is certain by now, if that is in doubt.
+        """
+        if origin is None or not isinstance(source, str) or source not in origin.columns:
+            return self._from_batch(setting, source, batch), None
+        try:
+            return origin.by_example(batch).columns[source], origin.is_confirmed
+        except UnknownIds as why:
+            raise ValueError(f"{setting} is {source!r}, which only the loader's items have, and {why}") from None
 
     def say_if_unconfirmed(self, final: bool) -> None:
-        if self._is_confirmed is not None and (final or self._doubted >= _PATIENCE) and not self._is_confirmed():
-            self._say(_UNCONFIRMED, "unconfirmed")
+        if final or self._doubted >= _PATIENCE:
+            for why, is_confirmed in self._doubts.items():
+                if not is_confirmed():
+                    self._say(why, "unconfirmed")
 
-    def _loaders_ids(self, batch: Batch, origin: Origin | None) -> GivenIds:
+    def _from_batch(self, setting: str, source: Any, batch: Batch) -> Any:
+        if callable(source):
+            return self._safeguard.call_user(source, batch.data)
+        if (values := field_of(batch.data, source)) is None:
+            data = batch.data
+            holds = f"the keys {list(data)}" if isinstance(data, Mapping) else f"type {type(data).__name__}"
+            raise ValueError(f"{setting} is {source!r}, but the batch has {holds}")
+        return values
+
+    def _from_loader(self, batch: Batch, origin: Origin) -> Identity:
         try:
-            ids = (origin or _NO_LOADER).ids_of(batch)
+            found = origin.by_example(batch)
         except UnknownIds as why:
             if self.why_unknown is None and self._had_ids:
                 self._say(f"pergrad: a batch's samples are unknown, because {why}. sample_id= names them.")
             self.why_unknown = self.why_unknown or str(why)
-            return None
-        self._had_ids = True
-        return torch.from_numpy(np.array(ids, np.int64)) if set(map(type, ids)) == {int} else list(map(str, ids))
+            return Identity()
+        self._had_ids, keys = True, found.ids or ()
+        ids = torch.from_numpy(np.array(keys, np.int64)) if set(map(type, keys)) == {int} else list(map(str, keys))
+        has_prints = found.prints is not None and len(found.prints) == batch.size
+        return Identity(ids, found.is_confirmed, torch.as_tensor(found.prints) if has_prints else None)
 
 
 def _named_ids(values: Any, batch: Batch) -> GivenIds:
@@ -139,14 +199,6 @@ def _named_ids(values: Any, batch: Batch) -> GivenIds:
         return _as_ids(values, batch.size)
     ids: Any = _as_ids(values, rows)
     return list(map(str, for_documents(ids.tolist() if isinstance(ids, Tensor) else ids, batch)))
-
-
-def _field(batch: Any, key: str | int) -> Any:
-    try:
-        return batch[key] if isinstance(batch, Mapping) or isinstance(key, int) else getattr(batch, key)
-    except (LookupError, AttributeError, TypeError):
-        holds = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"type {type(batch).__name__}"
-        raise ValueError(f"sample_id is {key!r}, but the batch has {holds}") from None
 
 
 def _as_ids(values: Any, size: int) -> GivenIds:

@@ -20,6 +20,7 @@ from lightning_pergrad.output.reporter import Destinations, Reporter
 from lightning_pergrad.run.illustrator import Illustrator
 from lightning_pergrad.run.settings import Settings
 from lightning_pergrad.run.state import RunState
+from lightning_pergrad.samples.admission import DatasetOutline, IdChange
 from lightning_pergrad.samples.details import Backlog, SampleDetails
 from lightning_pergrad.samples.evidence import Examiner, RankEvidence, Reader
 from lightning_pergrad.samples.index import as_array
@@ -27,10 +28,19 @@ from lightning_pergrad.samples.passages import Decoder
 from lightning_pergrad.samples.preview_data import previews_in, without_previews
 from lightning_pergrad.samples.previews import PreviewContext
 from lightning_pergrad.samples.ranking import WATCHED
-from lightning_pergrad.samples.sample_table import SampleTable
 from lightning_pergrad.statistics.outliers import Outlier
 from lightning_pergrad.statistics.ranks import Ranks
 from lightning_pergrad.statistics.step_table import StepTable
+
+_CHANGED = (
+    "the dataset has changed: from step {step} on, its indices have other samples. So the sample table is set aside as "
+    "samples-before-step-{step}.csv and a new one begins, as after any later change. sample_id= keeps one table."
+)
+_BY_RANK = "pergrad: each rank has samples of its own under the same indices, so ids name the rank, as in 'rank1:5'."
+_BLIND = (
+    "pergrad: nothing in an item stays alike between its visits, so it cannot be checked that an index keeps its "
+    "sample. If the dataset changes or reorders itself, name the samples with sample_id=."
+)
 
 
 class Reports:
@@ -46,12 +56,17 @@ class Reports:
         self.examiner = Examiner(context, settings.preview, safeguard)
         self._illustrator = Illustrator(self.examiner, ranks, safeguard)
         self.console = Console(to, safeguard, self._writes, self._notice)
+        #: How often ids have come to mean something else.
+        self.renamings = 0
         self._continue(state)
 
     def _continue(self, state: RunState) -> None:
         self.state, self._claimant, self._reporter = state, state.claimant(), Reporter(self._to, state.run)
         self._is_released = False
         self._resumed = {"from": state.previews_folder} if state.trackers else None
+        #: The changes of which the other ranks have not been told yet, and whether all know that ids name the rank.
+        self._untold: list[IdChange] = []
+        self.names_ranks = state.by_rank
         folder, label = self._reporter.folder, formats.label(self._to.name)
         if self._settings.preview is False:
             state.details, state.album = SampleDetails(without_previews(state.details.stored())), {}
@@ -71,12 +86,55 @@ class Reports:
 
     def add(self, tables: Sequence[StepTable]) -> None:
         for table in tables:
-            forgotten = self.state.samples.forgotten
             with self._safeguard(TRACK):
                 self.state.add(table, keeps_samples=self._writes)
-            if dropped := self.state.samples.forgotten - forgotten:
-                full = f"the sample table is at its limit of {2 * dropped:,} samples"
-                self._safeguard.warn(f"{full}, and drops the half with the lower scores whenever it is full.", "full")
+            self._tell_of_samples()
+
+    def settle(self) -> None:
+        """Bring the sample table up to date, with the steps that were waiting for more evidence."""
+        with self._safeguard(TRACK):
+            self.state.admit(now=True)
+        self._tell_of_samples()
+
+    def begin_epoch(self, outline: DatasetOutline, step: int) -> None:
+        self.settle()
+        change = self.state.admission.begin_epoch(outline, step)
+        if change is not None and len(self.state.samples):
+            self.state.keep_apart(change)
+            self._tell_of_samples()
+
+    def _tell_of_samples(self) -> None:
+        state = self.state
+        if state.samples.forgotten:
+            full = f"the sample table is at its limit of {2 * state.samples.forgotten:,} samples"
+            self._safeguard.warn(f"{full}, and drops the half with the lower scores whenever it is full.", "full")
+        if state.admission.is_blind:
+            self.console.say(_BLIND, "blind")
+        while state.changes:
+            change, ended = state.changes.pop(0)
+            self._untold.append(change)
+            self._forget_samples()
+            if ended is None:
+                self.console.say(_BY_RANK)
+                continue
+            self._safeguard.warn(_CHANGED.format(step=change.step), "changed")
+            if self._claim():
+                with self._safeguard(WRITE):
+                    self._reporter.archive(ended, change.step)
+
+    def _forget_samples(self) -> None:
+        self.examiner.forget()
+        self.renamings += 1
+
+    def _share(self, wanted: list[SampleId]) -> list[SampleId]:
+        """Rank 0 tells the others which samples want a preview, and what has become of the ids. Collective."""
+        wanted, changes = next(iter(self._ranks.exchange("suspects", (wanted, self._untold)).values()))
+        self._untold = []
+        for change in () if self._writes else changes:
+            self.state.rename_backlog(change)
+            self._forget_samples()
+        self.names_ranks = self.state.by_rank
+        return wanted
 
     def intervals(self) -> list[Interval]:
         """For each optimizer that has stepped since the last report, a summary of those steps."""
@@ -89,13 +147,15 @@ class Reports:
 
     def report(self, final: bool = False, alone: bool = False, reader: Reader | None = None) -> list[Interval]:
         """Write out the backlog. Collective, unless an exception has left this rank `alone`."""
+        if final:
+            self.settle()
         state, intervals, found = self.state, self.intervals(), RankEvidence({}, {})
         outliers: list[Outlier] = []
         wanted: list[SampleId] = []
         try:
             with self._safeguard(TRACK):
                 wanted = self._watch(final) if self._writes else []
-            wanted = wanted if alone else next(iter(self._ranks.exchange("suspects", wanted).values()))
+            wanted = wanted if alone else self._share(wanted)
             with self._safeguard(PREVIEW):
                 usual = {optimizer: tracker.usual for optimizer, tracker in state.trackers.items()}
                 found = self.examiner.examine(state.backlog, usual, wanted, final)
@@ -187,6 +247,7 @@ class Reports:
 
     def checkpoint(self) -> dict[str, Any]:
         """The state, whose previews are now in the folder."""
+        self.settle()
         previews = previews_in(self.state.details.stored())
         if any(previews.values()) and self._claim():
             with self._safeguard(WRITE):
@@ -199,17 +260,6 @@ class Reports:
         if self._reporter.folder is not None:
             with self._safeguard(WRITE):
                 self._reporter.folder.release(self.state.revision)
-
-    def restart_samples(self, step: int) -> None:
-        """From `step` on, ids stand for other samples."""
-        samples, self.state.samples = self.state.samples, SampleTable()
-        self.state.details.samples.clear()
-        self.state.album.clear()
-        self.examiner.forget()
-        if self._writes:
-            self._safeguard.warn("the dataset has changed, so its sample table is set aside and a new one begins.")
-        if self._claim():
-            self._reporter.archive(samples, step)
 
     def set_base_indices(self, base_indices: Array | None) -> None:
         self.state.samples.base_indices = base_indices

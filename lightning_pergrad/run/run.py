@@ -16,7 +16,7 @@ from lightning_pergrad.backward.options import Options, Reduction
 from lightning_pergrad.base import library_internals, torch_internals
 from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.containers import map_batch
-from lightning_pergrad.base.containment import MEASURE, TRACK, WRITE, Safeguard
+from lightning_pergrad.base.containment import MEASURE, TRACK, Safeguard
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.batch.origin import Origin
@@ -38,6 +38,7 @@ from lightning_pergrad.run.settings import Settings
 from lightning_pergrad.run.skipping import Skipper
 from lightning_pergrad.run.state import RunState
 from lightning_pergrad.run.window import AccumulationWindow, GradNorms
+from lightning_pergrad.samples.admission import DatasetOutline
 from lightning_pergrad.samples.evidence import Reader
 from lightning_pergrad.samples.inputs import InputDescriber
 from lightning_pergrad.statistics.entries import BatchNotes, Change, StepEntry
@@ -85,7 +86,7 @@ class Run:
         self.skipper = Skipper(self._model, settings.skip, ranks, safeguard, self._console.say)
         self._current: tuple[Session, MicroBatch] | None = None
         self._collected: dict[Key, StepEntry] = {}
-        self._stage, self._commits = Stage.NOTHING, 0
+        self._stage, self._commits, self._renamings = Stage.NOTHING, 0, 0
         self._reductions = ReductionReader(safeguard.warn)
         #: Whether steps have several micro-batches or ranks of coupled examples, whose own norms the noise scale needs.
         self._compares_batches = False
@@ -151,8 +152,12 @@ class Run:
     def _note(self, described: Batch, origin: Origin | None) -> BatchNotes:
         """What is noted of a batch before the step gets at it."""
         with torch_internals.measuring():
-            ids, is_confirmed = self._reader.ids(described, origin)
+            rank = self.ranks.rank if self._reports.names_ranks else None
+            ids, is_confirmed, prints = self._reader.identify(described, origin, rank)
             notes = BatchNotes(ids, is_confirmed, self._describer.describe(described, ids), self.settings.reduction)
+            notes.shares_items = origin is not None and origin.shares_items(described)
+            if prints is not None:
+                notes.columns["prints"] = prints
             if self._saves_batches:
                 notes.copy = map_batch(lambda x: x.clone() if isinstance(x, Tensor) else x, described.data)
         return notes
@@ -311,8 +316,16 @@ class Run:
         tables = self.steps.drain(timeout)
         self._reports.add(tables)
         with self.safeguard(TRACK):
+            if self._renamings != self._reports.renamings:
+                self._describer, self._renamings, tables = InputDescriber(), self._reports.renamings, []
             for table in tables:
                 self._describer.remember(table)
+        return self._reports.state
+
+    def settled(self) -> RunState:
+        """The same, with every step in the sample table."""
+        self.digest()
+        self._reports.settle()
         return self._reports.state
 
     def intervals(self) -> list[Interval]:
@@ -344,13 +357,14 @@ class Run:
         self._describer = InputDescriber()
         self._reports.restore(state)
 
-    def set_dataset(self, base_indices: Array | None, changed_at: int | None = None) -> None:
-        """Ids index a dataset, which may be a `Subset`. If it has `changed_at` a step, they stand for other samples."""
-        if changed_at is not None:
-            self.digest()
-            self._describer = InputDescriber()
-            with self.safeguard(WRITE):
-                self._reports.restart_samples(changed_at)
+    def begin_epoch(self, outline: DatasetOutline, step: int) -> None:
+        """From `step` on, ids are the indices of these datasets."""
+        self.digest()
+        self._reports.begin_epoch(outline, step)
+        self.digest()  # What was known of the samples may be void now.
+
+    def set_dataset(self, base_indices: Array | None) -> None:
+        """Ids index a dataset, which may be a `Subset`."""
         self._reports.set_base_indices(base_indices)
 
     def close(self, alone: bool, reader: Reader | None = None) -> list[Interval]:

@@ -82,7 +82,8 @@ class Settings:
 
     @functools.cached_property
     def format(self) -> BatchFormat:
-        return BatchFormat(self.batch_dim, self.packed, self.examples, identifies=self.sample_id is None)
+        carried = tuple(source for source in [self.sample_id] if isinstance(source, str))
+        return BatchFormat(self.batch_dim, self.packed, self.examples, self.sample_id is None, carried=carried)
 
     @property
     def name_among_others(self) -> str | None:

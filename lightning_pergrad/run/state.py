@@ -9,12 +9,15 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from lightning_pergrad.base.aliases import Json
+from lightning_pergrad.base.aliases import Json, SampleId
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.folder import Claimant
 from lightning_pergrad.output.stored import History, find_previews
+from lightning_pergrad.samples.admission import Admission, HeldSteps, IdChange, on_rank
 from lightning_pergrad.samples.details import SampleDetails
+from lightning_pergrad.samples.index import as_array
 from lightning_pergrad.samples.preview_data import Album, with_previews, without_previews
+from lightning_pergrad.samples.revisits import Conclusion
 from lightning_pergrad.samples.sample_table import SampleTable
 from lightning_pergrad.samples.usual import Usual, UsualError
 from lightning_pergrad.statistics.outliers import Flagged, Outlier
@@ -34,6 +37,11 @@ class RunState:
     samples: SampleTable = field(default_factory=SampleTable)
     details: SampleDetails = field(default_factory=SampleDetails)
     album: Album = field(default_factory=dict)
+    admission: Admission = field(default_factory=Admission)
+    #: Whether each rank has samples of its own under the same indices, so that ids name the rank.
+    by_rank: bool = False
+    #: The changes that have not been dealt with yet, each with the table of the samples that it ended.
+    changes: list[tuple[IdChange, SampleTable | None]] = field(default_factory=list)
     #: The steps that have not been reported yet, with their outliers.
     backlog: list[tuple[StepTable, Flagged]] = field(default_factory=list)
     #: The outliers that were in the backlog when the checkpoint was saved.
@@ -47,17 +55,51 @@ class RunState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled model may take its callback along, so this has no training data either."""
+        self.admit(now=True)
         details = SampleDetails(without_previews(self.details.stored()))
         return vars(self) | {"backlog": [], "details": details, "album": {}}
 
     def add(self, table: StepTable, keeps_samples: bool) -> None:
         if table.optimizer not in self.trackers:
             self.trackers[table.optimizer] = Tracker(table.layers.names)
+        if self.by_rank and not np.isnan(table.examples.prints).all():
+            table, _ = IdChange(0, by_rank=True).applied(table, {})
         flagged = self.trackers[table.optimizer].add(table)
         self.backlog.append((table, flagged))
         self.revision = _unique_name()
         if keeps_samples:
-            self.samples.add(table, flagged, self.trackers[table.optimizer].detector.is_ruined)
+            self.admission.hold(HeldSteps(table, flagged, self.trackers[table.optimizer].detector.is_ruined))
+            self.admit(now=False)
+
+    def admit(self, now: bool) -> None:
+        """Let the waiting steps into the sample table, unless more are needed to tell whose they are and may come."""
+        while isinstance(found := self.admission.judge(now), IdChange):
+            self.keep_apart(found)
+        if found is Conclusion.SAME:
+            for steps in self.admission.release():
+                self.samples.add(*steps)
+
+    def keep_apart(self, change: IdChange) -> None:
+        """Give the samples so far the names that tell them from those to come, or else begin a new table."""
+
+        def name(sample: SampleId, step: int) -> SampleId:
+            return change.name(sample, step, self.admission.first_ranks(as_array([sample])).item())
+
+        self.details.rename(name)
+        self.album.clear()
+        self.changes.append((change, None if change.by_rank else self.samples))
+        if change.by_rank:
+            self.samples.rename(lambda ids: as_array(list(map(on_rank, ids, self.admission.first_ranks(ids)))))
+        else:
+            base_indices, self.samples = self.samples.base_indices, SampleTable()
+            self.samples.base_indices = base_indices
+        self.admission.start_again(change)
+        self.rename_backlog(change)
+
+    def rename_backlog(self, change: IdChange) -> None:
+        """Every rank does this, as each looks for previews in its own backlog."""
+        self.by_rank |= change.by_rank
+        self.backlog = [change.applied(*steps) for steps in self.backlog]
 
     def clear_backlog(self) -> None:
         """Its steps have been reported."""
@@ -105,6 +147,8 @@ class RunState:
             "version": formats.VERSION,
             "trackers": {index: tracker.state() for index, tracker in self.trackers.items()},
             "samples": self.samples.state(),
+            "admission": self.admission.state(),
+            "by_rank": self.by_rank,
             "details": json.dumps(without_previews(self.details.stored())),
             "outliers": [[o.step, o.optimizer, o.position, o.sample_id, o.norm, o.threshold] for o in unreported],
             **{name: getattr(self, name) for name in ("saved_batches", "run", "revision", "previews_folder")},
@@ -123,6 +167,8 @@ class RunState:
         restored = cls(
             trackers={index: Tracker.restore(tracker) for index, tracker in state["trackers"].items()},
             samples=SampleTable.restore(state["samples"]),
+            admission=Admission.restore(state.get("admission")),
+            by_rank=state.get("by_rank", False),
             details=SampleDetails(json.loads(state["details"])),
             carried=[Outlier(*fields) for fields in state["outliers"]],
             **{name: state[name] for name in ("saved_batches", "run", "revision", "previews_folder")},

@@ -1,7 +1,7 @@
 """The previews, layers and histories that are kept for the most extreme examples and the most suspect samples."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,6 +95,14 @@ class SampleDetails:
             self.samples.setdefault(outlier.sample_id, {"history": []})
             if found.stored is not None:
                 self.show(outlier.sample_id, found)
+
+    def rename(self, name: Callable[[SampleId, int], SampleId]) -> None:
+        """Call each sample by its `name` at a step. Those that are watched count as from before any."""
+        for outlier in self.outliers:
+            if outlier["sample"] is not None:
+                outlier["sample"] = name(outlier["sample"], outlier["step"])
+                outlier["ranked"] = [[at, name(key, outlier["step"]), norm] for at, key, norm in outlier["ranked"]]
+        self.samples = {name(key, -1): entry for key, entry in self.samples.items()}
 
     def watch(self, suspects: Sequence[SampleId]) -> None:
         """Keep details of these samples and of the outliers', and of no others."""

@@ -1,7 +1,7 @@
 """What each sample's visits have shown over the whole run, in bounded host memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -198,6 +198,11 @@ class SampleTable:
         self._index, self._columns = SampleIndex(), {}
         self._insert(ids, columns)
         self._neighbours.keep(kept)
+
+    def rename(self, renamed: Callable[[Array], Array]) -> None:
+        """Give the samples the ids that this function makes of theirs, which must stay distinct."""
+        ids, self._index = renamed(self._index.ids), SampleIndex()
+        self._index.take(ids)
 
     def _insert(self, ids: Array, columns: dict[str, Array]) -> None:
         slots = self._index.take(ids)

@@ -47,6 +47,8 @@ class BatchNotes:
     divisor: int | None = None
     #: Whether the loss reads a part of the batch that the model does not.
     is_supervised: bool = False
+    #: Whether several of its examples came from one item of the loader, as the crops of a scan do.
+    shares_items: bool = False
     #: The examples that may be shown later, and with `save_batches` a copy of the whole batch.
     excerpt: Any = None
     copy: Any = None

@@ -132,7 +132,8 @@ class StepQueue:
             theirs = list(by_rank.values())
             if any(row.size for row in theirs):
                 doubt = self._doubt(theirs, commit.layers, why)
-                step = JoinedStep(commit.step, key[0], commit.layers, theirs, doubt, commit.entries.get(key), start)
+                own, ranks = commit.entries.get(key), tuple(by_rank)
+                step = JoinedStep(commit.step, key[0], commit.layers, theirs, doubt, own, start, ranks)
                 found.append((step, Measurement(step._replace(own=None), device, dtype)))
         return found
 

@@ -79,6 +79,8 @@ class StepRow(NamedTuple):
     sizes: list[int]
     imbalances: list[float]
     sketches: list[tuple[Array | None, Array | None]]
+    #: And its items' fingerprints.
+    prints: list[Array | None]
     #: The number of elements in the parameters that have a gradient.
     elements: int
     uncovered: Mapping[str, Reason]
@@ -136,6 +138,7 @@ def read_row(entry: StepEntry, uncovered: Mapping[str, Reason]) -> StepRow:
         sizes=[batch.size for batch in counted],
         imbalances=[batch.imbalance() for batch in counted],
         sketches=[(_optional(batch, "input_sketch"), _optional(batch, "features")) for batch in counted],
+        prints=[_optional(batch, "prints") for batch in counted],
         elements=elements,
         uncovered=uncovered,
         slow=entry.slow(),

@@ -14,6 +14,7 @@ import numpy as np
 from lightning_pergrad.backward.sketches import FEATURES, INPUTS
 from lightning_pergrad.base.aliases import Array, SampleId
 from lightning_pergrad.base.reasons import Cause, Reason
+from lightning_pergrad.batch.fingerprints import PRINT_WIDTH
 from lightning_pergrad.engine.parameters import layer_of
 from lightning_pergrad.statistics import moments, scatter
 from lightning_pergrad.statistics.coverage import Coverage, Layers
@@ -37,6 +38,8 @@ class JoinedStep(NamedTuple):
     #: This rank's entry if it has one, and the place of its first example.
     own: StepEntry | None
     start: int
+    #: The rank of each row.
+    ranks: tuple[int, ...] = (0,)
 
     def ids(self) -> Array | None:
         return joined_ids([row.ids for row in self.rows if row.size])
@@ -74,6 +77,9 @@ class ExampleColumns:
     #: Its place in its step, and its sample if the step `has_ids`.
     positions: Array
     ids: Array
+    #: The rank that had it, and the fingerprint of the loader's item.
+    ranks: Array
+    prints: Array
     norms: Array
     weights: Array
     #: Its loss in the units of its norm, the same for each counted target, and their number.
@@ -181,6 +187,8 @@ def build_table(joined: Sequence[JoinedStep]) -> StepTable:
     examples = ExampleColumns(
         positions=raw.position.astype(int),
         ids=_counted_ids(joined, ids, steps, raw.position),
+        ranks=np.repeat([rank for step in joined for rank in step.ranks], [sum(row.sizes) for row in rows]),
+        prints=_sketches([each for row in rows for each in row.prints], of_batches, PRINT_WIDTH),
         norms=norms,
         weights=weights,
         terms=terms,

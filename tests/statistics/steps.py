@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from lightning_pergrad.backward.sketches import FEATURES, INPUTS
+from lightning_pergrad.batch.fingerprints import PRINT_WIDTH
 from lightning_pergrad.statistics.coverage import Coverage, Layers
 from lightning_pergrad.statistics.scatter import NoiseSamples
 from lightning_pergrad.statistics.segments import Segments
@@ -17,7 +18,7 @@ LAYERS = Layers({"all": torch.ones(1)})
 def step_table(norms, steps=1, is_supervised=False, **known):
     """Some steps of one size, whose examples have only these norms and whatever other columns are given."""
     count, ones = len(norms), np.ones((steps, 2))
-    shapes = {"input_sketches": (count, INPUTS), "features": (count, FEATURES)}
+    shapes = {"input_sketches": (count, INPUTS), "features": (count, FEATURES), "prints": (count, PRINT_WIDTH)}
     columns = {}
     for field in dataclasses.fields(ExampleColumns):
         shape, kind = shapes.get(field.name, count), np.float32 if field.name in shapes else float
