@@ -9,7 +9,7 @@ SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in so
 #: Each imports only from those before it.
 ORDER = ["base", "tracing", "batch", "factors", "rules", "plan", "backward", "compiled", "engine"]
 ORDER += ["statistics", "samples", "output", "dashboard", "results", "run", "api", "integration"]
-ORDER += ["huggingface", "demo", "cli", "__init__", "__main__"]
+ORDER += ["huggingface", "demo", "demo_text", "cli", "__init__", "__main__"]
 #: Public, in spite of the underscore.
 OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
 

@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
+import pandas as pd
 from jsonargparse import Namespace
 from jsonargparse.typing import Path_fr
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -21,9 +22,16 @@ from lightning_pergrad.cli import listing
 from lightning_pergrad.cli.configs import ConfigError, Sources
 from lightning_pergrad.cli.cost import measure_cost
 from lightning_pergrad.cli.verification import verify_module
+from lightning_pergrad.demo_text import Stories
 from lightning_pergrad.integration.callback import PerGradCallback
 from lightning_pergrad.results import read_samples
 
+_TEXT_DEMO = [
+    *("--model", "lightning_pergrad.demo_text.Answerer", "--data", "lightning_pergrad.demo_text.Stories"),
+    *("--data.wrong_answers", "60", "--data.unanswered", "5", "--data.duplicates", "10", "--seed_everything", "0"),
+    *("--trainer.max_epochs", "4", "--trainer.log_every_n_steps", "10", "--trainer.devices", "1"),
+    "--trainer.logger={class_path: TensorBoardLogger, init_args: {save_dir: lightning_logs, name: text}}",
+]
 _DEMO = [
     *("--model", "lightning_pergrad.demo.Classifier", "--data", "lightning_pergrad.demo.Digits"),
     *("--data.wrong_labels", "40", "--data.unscaled", "1", "--data.noisy", "12", "--data.duplicates", "10"),
@@ -98,6 +106,8 @@ class _CLI(LightningCLI):
         demo = sys.modules.get("lightning_pergrad.demo")  # Importing it would import scikit-learn.
         ours = [each for each in self.trainer.callbacks if isinstance(each, PerGradCallback)]  # type: ignore[attr-defined]
         by_index = all(each._settings.sample_id is None for each in ours)
+        if isinstance(self.datamodule, Stories) and by_index:
+            _show_answers(board.log_dir, self.datamodule.faults)
         if demo is not None and isinstance(self.datamodule, demo.Digits) and self.datamodule.planted and by_index:
             _show_suspects(board.log_dir, self.datamodule.planted, self.datamodule.faults)
         print(f"\nTo see the results:\n  tensorboard --logdir {shlex.quote(board.root_dir)}")
@@ -132,6 +142,20 @@ def _show_suspects(log_dir: str, planted: set[int], faults: dict[str, set[int]])
     print(f"\nThe most suspect samples, from {table.attrs['path']}:\n{listing.table(rows)}")
     found = top["sample"].isin(planted).sum()
     print(f"{len(planted)} wrong labels were planted. {found} of them are among the {len(top)} top suspects.\n")
+    _show_causes(table, faults)
+
+
+def _show_answers(log_dir: str, faults: dict[str, set[int]]) -> None:
+    """The same for the text run."""
+    with contextlib.suppress(FileNotFoundError):
+        table = read_samples(log_dir)
+        answered, wrong = table["sample"][table["cause"] != "empty"], faults["label"]
+        found = answered[: len(wrong)].isin(wrong).sum()
+        print(f"\n{len(wrong)} wrong answers were planted. {found} of them are among the {len(wrong)} top suspects.\n")
+        _show_causes(table, faults)
+
+
+def _show_causes(table: pd.DataFrame, faults: dict[str, set[int]]) -> None:
     rows = []
     for cause, own in faults.items():
         named = set(table["sample"][table["cause"] == cause])
@@ -144,7 +168,9 @@ def run(command: str, arguments: list[str]) -> None:
     warnings.filterwarnings("ignore", "LightningCLI's args parameter")
     if command == "demo":
         warnings.filterwarnings("ignore", ".*does not have many workers")
-        command, arguments = "fit", _DEMO + arguments
+        if not arguments:
+            run("fit", _TEXT_DEMO)
+        command, arguments = "fit", _TEXT_DEMO + arguments[1:] if arguments[:1] == ["text"] else _DEMO + arguments
     if command == "verify":
         _verify(arguments)
     elif command == "cost":

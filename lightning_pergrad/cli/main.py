@@ -6,7 +6,8 @@ import sys
 _HELP = """\
 usage: pergrad <command> [options]
 
-  demo      train on scikit-learn's digits with some planted faults, and find them
+  demo      train on made-up text and on digits, with planted faults, and find them.
+            With options it trains only on the digits, or after `demo text` only on the text
   fit       train with per-example gradients measured: --config FILE, --model CLASS, --data CLASS
   verify    hold a model's per-example gradients against a backward pass for each example
   cost      time a model's training steps with and without the measuring, on the config's device

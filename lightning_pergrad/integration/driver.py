@@ -222,7 +222,7 @@ class Driver:
         reader = None
         if self._ids is not None:
             self._ids.forget()
-            reader = self._ids.reader(needs_examples=callable(self.run.settings.preview))
+            reader = self._ids.reader(self.run.settings.sample_id, needs_examples=callable(self.run.settings.preview))
         self._publish(self.run.close(alone, reader))
 
 

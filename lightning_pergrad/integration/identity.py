@@ -158,12 +158,12 @@ class SampleIdTracker:
         is_indexed = self._format.identifies and all(isinstance(loader, Tapped) for loader in loaders)
         return [loader.original.dataset for loader in loaders] if is_indexed else []
 
-    def reader(self, needs_examples: bool) -> Reader | None:
+    def reader(self, sample_id: Any, needs_examples: bool) -> Reader | None:
         """See `Tapped.reader`. Batch hooks would make another example of what is read."""
-        if len(self.datasets()) != 1 or self._has_hooks():
+        loaders = self._loaders()
+        if len(loaders) != 1 or not isinstance(loaders[0], Tapped) or self._has_hooks():
             return None
-        reader: Reader | None = self._loaders()[0].reader(self._format, needs_examples)
-        return reader
+        return loaders[0].reader(self._format, sample_id, needs_examples)
 
     def close(self) -> None:
         """Give the Trainer back its methods, and the loaders that it was given."""

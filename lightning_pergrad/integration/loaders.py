@@ -26,7 +26,7 @@ from lightning_pergrad.batch.order_evidence import Clues, OrderEvidence
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.integration.collation import MOVED, Collate, check_order
-from lightning_pergrad.integration.dataset_reader import read_samples_anew
+from lightning_pergrad.integration.dataset_reader import read_samples_anew, search_samples
 from lightning_pergrad.samples.evidence import Reader
 
 RUNNING = "the loader was already running, or its batch could not be followed"
@@ -252,15 +252,21 @@ class Tapped:
                 return delivery
         return None
 
-    def reader(self, format: BatchFormat, needs_examples: bool) -> Reader | None:
-        """What reads samples anew, if ids are the dataset's indices. With `needs_examples`, raw items will not do."""
-        origins = (delivery.origin(format) for delivery in self.deliveries)
-        loader, origin = self.original, next((origin for origin in origins if origin.ids is not None), None)
-        if origin is None or isinstance(loader.dataset, IterableDataset) or origin.dim != format.dim:
+    def reader(self, format: BatchFormat, sample_id: Any, needs_examples: bool) -> Reader | None:
+        """What reads samples anew, by index or by the key `sample_id`. With `needs_examples`, raw items will not do."""
+        loader, origins = self.original, [delivery.origin(format) for delivery in self.deliveries]
+        is_stock = loader.collate_fn is default_collate
+        if isinstance(loader.dataset, IterableDataset) or not library_internals.is_batching(loader):
             return None
-        if not library_internals.is_batching(loader) or (needs_examples and loader.collate_fn is not default_collate):
+        if (needs_examples and not is_stock) or callable(sample_id):
             return None
-        return functools.partial(read_samples_anew, loader, format)
+        if sample_id is None:
+            are_indices = any(origin.ids is not None and origin.dim == format.dim for origin in origins)
+            return functools.partial(read_samples_anew, loader, format) if are_indices else None
+        # Another collate_fn may put other ids in the batch than the items have.
+        items_have_ids = is_stock or any(origin.columns.get(sample_id) is not None for origin in origins)
+        items_are_examples = not (format.packed or format.examples or format.dim)
+        return functools.partial(search_samples, loader, sample_id) if items_have_ids and items_are_examples else None
 
     def __reduce_ex__(self, _: Any) -> Any:
         return copy.copy, (self.original,)

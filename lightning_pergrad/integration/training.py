@@ -183,9 +183,10 @@ class Training(Monitor):
 
     def _end(self, method: Callable[..., Any], *args: Any) -> Any:
         settings, tapped = self._run.settings, self._origins.tapped
-        self.stop(
-            alone=False, reader=None if tapped is None else tapped.reader(settings.format, callable(settings.preview))
-        )
+        reader = None
+        if tapped is not None:
+            reader = tapped.reader(settings.format, settings.sample_id, callable(settings.preview))
+        self.stop(alone=False, reader=reader)
         return method(*args)
 
     def stop(self, alone: bool, reader: Reader | None = None) -> None:

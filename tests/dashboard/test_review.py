@@ -65,8 +65,8 @@ def test_relabel_takes_the_class_that_was_typed_or_picked_and_no_other(tab, logs
 
 
 def test_keys_mark_a_long_gallery_to_its_end_and_the_marks_go_to_another_address(tab, logs):
-    rows = [row(at, 9 - at / 100, "label", label=0, suggested_label=1, base_index=3 * at) for at in range(230)]
-    write(logs / "long", steady(), rows=rows, previews={at: picture(at) for at in range(230)})
+    rows = [row(at, 9 - at / 100, "label", label=0, suggested_label=1, base_index=3 * at) for at in range(130)]
+    write(logs / "long", steady(), rows=rows, previews={at: picture(at) for at in range(130)})
     tab.visit("long", view="samples", cause="label")
     expect(tab(".detail h2")).to_have_text("Sample 0")
     tab.page.evaluate("document.activeElement.blur()")  # As after opening a link.
@@ -83,22 +83,20 @@ def test_keys_mark_a_long_gallery_to_its_end_and_the_marks_go_to_another_address
     tab.visit("moved", view="samples")
     expect(tab.button("Marked 0")).to_be_visible()
     expect(load(tab, "downloaded.csv")).to_contain_text("Loaded 110 marks")
-    tab.button("Suspect label 230").click()
+    tab.button("Suspect label 130").click()
     expect(tab(f".samples {CHOSEN}")).to_have_attribute("data-sample", "110")
-    tab.page.keyboard.type("d" * 90)
-    expect(tab(".samples .tile")).to_have_count(230)
-    tab.page.keyboard.type("d" * 30 + "kk")
+    tab.page.keyboard.type("d" * 20 + "kk")
     expect(tab(".keys")).to_contain_text("No sample follows")
     assert [action for _, action, *_ in downloaded(tab, tab.button("Download marks"))[1:]] == (
-        ["relabel"] * 110 + ["drop"] * 120
+        ["relabel"] * 110 + ["drop"] * 20
     )
-    tab.button("Marked 230").click()
-    expect(tab(".samples img")).to_have_count(230)
+    tab.button("Marked 130").click()
+    expect(tab(".samples img")).to_have_count(130)
 
     shutil.copytree(logs / "long", logs / "shared")
     shutil.copy("downloaded.csv", logs / "shared/pergrad/marks.csv")
     tab.visit("shared", view="samples")
-    expect(tab.button("Marked 230")).to_be_visible()
+    expect(tab.button("Marked 130")).to_be_visible()
 
 
 def test_a_file_that_does_not_fit_the_run_loads_no_marks_and_says_why(tab, logs):

@@ -7,7 +7,7 @@ import { Labels, Mark, Sample, labelName } from "./sample.js";
 import { ask, url, useAnswer } from "./server.js";
 import { adjust, go, state } from "./state.js";
 import { CAUSES, Card, Id, Link, Note, Waiting, abbreviator, counted, html, item, moveAmongItems, number, useKeys, usePinned, whole } from "./ui.js";
-import { useLayoutEffect, useRef, useState } from "./vendor/preact-hooks.js";
+import { useLayoutEffect, useMemo, useRef, useState } from "./vendor/preact-hooks.js";
 
 /** A list grows by a page once the chosen sample is this near its end. */
 const [PAGE, MARGIN] = [100, 20];
@@ -135,13 +135,17 @@ function Gallery({ rows, review, paired, leads }) {
   return html`<div class="gallery ${wide ? "broad" : ""}">${groups.map(group)}</div>`;
 }
 
-const Tile = ({ row, name, review, first }) => html`
-  <div class="tile ${review.marks.get(row.sample)?.action ?? ""}" role="button" title=${row.sample} ...${useChoice(row, review, first)}>
+/** Each key draws the whole gallery again, which skips the contents that are the same as before. */
+function Tile({ row, name, review, first }) {
+  const { action = "", label } = review.marks.get(row.sample) ?? {};
+  const draw = () => html`
     <${Thumbnail} shown=${row.preview} />
     <${Labels} row=${row} names=${review.names} />
     <${Id} name=${name} />
-    <${Mark} sample=${row.sample} review=${review} />
-  </div>`;
+    <${Mark} sample=${row.sample} review=${review} />`;
+  const contents = useMemo(draw, [row, name, action, label, review.names]);
+  return html`<div class="tile ${action}" role="button" title=${row.sample} ...${useChoice(row, review, first)}>${contents}</div>`;
+}
 
 /** How many of `rows` to show: whole pages, which reach past the chosen one. */
 function useExtent(rows) {

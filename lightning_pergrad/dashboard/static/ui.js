@@ -88,6 +88,7 @@ function withoutShared(ids, pattern) {
 /** Gives a function that shortens each of `ids` to `room` letters, in the first of several ways that keeps them apart. */
 export function abbreviator(ids, room) {
   const all = [...new Set(ids)].filter((id) => id !== null);
+  if (all.every((id) => id.length <= room)) return (id) => id;
   const tail = (text) => (text.length > room ? `…${text.slice(1 - room)}` : text);
   const head = (text) => (text.length > room ? `${text.slice(0, room - 1)}…` : text);
   const [folders, words] = [/[^/\\]+|./gs, /\d+|\p{L}+|./gsu].map((pattern) => withoutShared(all, pattern));
