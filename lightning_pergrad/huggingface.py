@@ -7,11 +7,13 @@ from types import FrameType
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
+from transformers.utils.import_utils import is_datasets_available
 
 from lightning_pergrad.api.monitor import Monitor
 from lightning_pergrad.backward.options import check_count
 from lightning_pergrad.base.containment import Safeguard
 from lightning_pergrad.integration import training
+from lightning_pergrad.integration.lineage import watch_datasets
 from lightning_pergrad.integration.training import Training
 from lightning_pergrad.run.settings import Settings
 from lightning_pergrad.statistics.measurement import Measurement
@@ -20,6 +22,9 @@ __all__ = ["PerGradTrainerCallback"]
 
 #: The methods by which a loop drives a `Monitor`. The others give results.
 _DRIVING = ("capture", "watch", "step", "close", "load_state_dict")
+
+if is_datasets_available():  # A Trainer may copy its dataset before there is any callback to see it.
+    watch_datasets(Trainer)
 
 
 class PerGradTrainerCallback(TrainerCallback):

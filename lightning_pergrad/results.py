@@ -49,7 +49,7 @@ def find(log_dir: Where, name: str | None, pattern: str) -> formats.Location:
     return formats.locate(base, *latest[min(latest)].parts)
 
 
-def read_samples(log_dir: Where, name: str | None = None) -> pd.DataFrame:
+def read_samples(log_dir: Where, name: str | None = None, *, brief: bool = False) -> pd.DataFrame:
     """A run's sample table, most suspect first. `attrs["path"]` is the file that it came from.
 
     ```python
@@ -60,6 +60,7 @@ def read_samples(log_dir: Where, name: str | None = None) -> pd.DataFrame:
     Args:
         log_dir: A run's folder, one above it for the latest run, or a table's own file.
         name: That of the callback, if the run has several.
+        brief: Whether a conversation's preview is one line, with the question and the start of the answer.
     """
     system, inner = formats.file_system(path := formats.locate(log_dir))
     if not system.isfile(inner):
@@ -68,7 +69,7 @@ def read_samples(log_dir: Where, name: str | None = None) -> pd.DataFrame:
     # The previews beside a table that was set aside are of other samples.
     details = stored.read_details(folder) if file == formats.SAMPLES else {"outliers": [], "samples": []}
     album = stored.read_album(folder) if file == formats.SAMPLES else {}
-    samples = sample_frames.with_preview_column(sample_frames.read_table(path), details, album)
+    samples = sample_frames.with_preview_column(sample_frames.read_table(path), details, album, brief)
     samples.attrs |= {"path": str(path), "class_names": details.get("class_names")}
     return samples
 

@@ -74,6 +74,10 @@ class NormAccumulator:
         """Another pass is likely to reach these parameters, and will need this one's factors."""
         self._to_keep.update(names)
 
+    def held_bytes(self) -> dict[str, int]:
+        """The size of each factor that is kept. A tensor that several have counts in each."""
+        return {name: sum([each.nbytes for each in held.tensors]) for name, held in self._kept.items()}
+
     def special(self) -> set[str] | None:
         """The parameters that need more than their norms, and so must come to `add`. `None` if all do."""
         if self.options.details or self.options.several_backwards:
@@ -140,7 +144,8 @@ class NormAccumulator:
     def add_whole(self, name: str, gradient: Tensor) -> None:
         """Record the gradient of a batch of one, which is its only example's."""
         if gradient.is_sparse or gradient.is_complex() or not self._needs_only_norms(name):
-            self.add(name, _whole(gradient))
+            # Autograd may take this very tensor for `.grad`, to which the next pass adds.
+            self.add(name, _whole(gradient.clone() if name in self._to_keep else gradient))
         else:
             self._due.add(name)
             self._put_off(name, gradient)

@@ -1,4 +1,4 @@
-"""The private names of Lightning, `DataLoader`, the model wrappers and TensorBoard's writer that a run relies on.
+"""The private names of Lightning, `DataLoader`, the model wrappers and the other libraries that a run relies on.
 
 Those of autograd, the dispatcher and the compiler are in `torch_internals`. Nothing here imports Lightning.
 """
@@ -128,3 +128,17 @@ def has_communication_hook(wrapper: DistributedDataParallel) -> bool:
 
 def is_under_join(wrapper: DistributedDataParallel) -> bool:
     return bool(wrapper._join_config.enable)
+
+
+#: The function of `datasets.combine` that joins datasets, and the method of TRL's trainers that samples completions.
+CONCATENATE, GENERATE = "_concatenate_map_style_datasets", "_generate_and_score_completions"
+
+
+def table_rows(dataset: Any) -> Any:
+    """Where a `datasets.Dataset` has its rows in its table, if it has been filtered or shuffled. Otherwise `None`."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(int)
+
+
+def prepares_its_dataset(trainer: Any) -> bool:
+    """Whether this is one of TRL's trainers, which train on a copy of the dataset that they are given."""
+    return hasattr(trainer, "_prepare_dataset")

@@ -57,6 +57,7 @@ class Cause(enum.Enum):
         "a second backward pass reached it after the factors of the first were freed. Pass several_backwards=True to "
         "capture; the callback and Monitor allow for it from the next step on"
     )
+    PIECES = "the loss caches its gradient and backpropagates it in pieces, and {}"
     UNWATCHED = (
         "its gradient came from a backward pass or an operation that was not followed. Watch every loss that is "
         "backpropagated (under a Trainer, use manual_backward), or exclude it"

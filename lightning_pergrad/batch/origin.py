@@ -48,8 +48,8 @@ class Origin:
     prints: Any = None
     #: Where the items' rows are, if the batch joins them end to end.
     joined: JoinedRows | None = None
-    #: How many documents the items hold, if they are known to be packed into one row.
-    documents: int | None = None
+    #: How many documents each item holds, if the batch is packed and that is known.
+    documents: Sequence[int] | None = None
 
     @property
     def is_plain(self) -> bool:

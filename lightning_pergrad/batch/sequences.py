@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,14 @@ _ENDS = ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens_q", "cu_seqlens_k", "cu_seq_
 _STRUCTURE = (_POSITIONS, "attention_mask", "seq_idx")
 
 
-def read_documents(data: Any, dim: int, values: HostValues, count: int | None = None) -> Batch:
+def read_documents(data: Any, dim: int, values: HostValues, counts: Sequence[int] | None = None) -> Batch:
     """The documents of packed rows, in the order of the rows. Padding goes with the document beside it.
 
     Args:
-        count: The number of documents, if it is known and they are in one row.
+        counts: The number of documents in each of the loader's items, if that is known.
     """
     named = _named(data)
-    if (starts := _starts(named, values, count)) is None:
+    if (starts := _starts(named, values, counts)) is None:
         raise ValueError(
             f"With packed=True the batch must hold position_ids or cu_seqlens, but it has {list(named) or 'no keys'}"
         )
@@ -60,7 +61,7 @@ def _named(data: Any) -> dict[str, Tensor]:
     return {p[-1]: node for p, node in nodes_in(data) if p and isinstance(p[-1], str) and isinstance(node, Tensor)}
 
 
-def _starts(named: dict[str, Tensor], values: HostValues, count: int | None = None) -> Ids | None:
+def _starts(named: dict[str, Tensor], values: HostValues, counts: Sequence[int] | None = None) -> Ids | None:
     """`[rows, tokens]`: whether a document starts there."""
     ends = next((named[key] for key in _ENDS if key in named), None)
     positions = named.get(_POSITIONS)
@@ -72,14 +73,17 @@ def _starts(named: dict[str, Tensor], values: HostValues, count: int | None = No
     else:
         return None
     mask, tokens = (named.get(key) for key in ("attention_mask", "input_ids"))
-    if count is not None and len(starts) == 1 and starts.sum() - count in (0, 1):
-        starts &= starts.cumsum(1) <= count  # One more is the padding, which has positions of its own.
+    by_row = np.array([sum(counts or ())] if len(starts) == 1 else counts or ())
+    if counts and len(by_row) == len(starts) and np.isin(starts.sum(1) - by_row, (0, 1)).all():
+        starts &= starts.cumsum(1) <= by_row[:, None]  # One more is the padding, which has positions of its own.
     elif mask is not None and mask.shape == starts.shape and (real := values(mask) != 0).size and not real.all():
         starts &= real & (real.cumsum(1) > 1)
     elif tokens is not None and tokens.shape == starts.shape:
         # Without a mask, padding is a run of one token to the end of the row.
         tail = (values(tokens) == values(tokens)[:, -1:])[:, ::-1].cumprod(1)[:, ::-1] > 0
         starts &= ~(tail & tail[:, -2:].all(1, keepdims=True))
+        if len(starts) > 1 and (labels := named.get("labels")) is not None and labels.shape == starts.shape:
+            starts[:, -1] &= values(labels)[:, -1] != IGNORED  # A run of one.
     starts[:, :1] = True
     return starts
 

@@ -11,8 +11,7 @@ from lightning_pergrad.output import formats
 from lightning_pergrad.output.sample_frames import for_spreadsheet
 from lightning_pergrad.results import read_samples
 from lightning_pergrad.samples.causes import BASES, MEANINGS
-
-_CHARACTERS = 60
+from lightning_pergrad.samples.conversations import BRIEF
 
 
 def print_samples(arguments: Sequence[str]) -> None:
@@ -28,7 +27,7 @@ def print_samples(arguments: Sequence[str]) -> None:
     if options.export and options.export.suffix.lower() != ".csv":
         parser.error(f"--export writes CSV, so its file must end in .csv, which {options.export} does not")
     try:
-        samples = read_samples(options.log_dir, options.name)
+        samples = read_samples(options.log_dir, options.name, brief=not options.export)
         chosen = _of_causes(samples, options.cause) if options.cause else samples
         if options.export:
             export(chosen := chosen[: options.top], options.export)
@@ -87,5 +86,5 @@ def _shown(name: str, cell: Any) -> str:
     text = str(cell)
     if name == "preview":
         text = " ".join(text.split())
-        text = text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS // 2]} … {text[3 - _CHARACTERS // 2 :]}"
+        text = text if len(text) <= BRIEF else f"{text[: BRIEF // 2]} … {text[3 - BRIEF // 2 :]}"
     return text if text.isprintable() else repr(text)

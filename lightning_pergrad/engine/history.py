@@ -24,6 +24,8 @@ class ModelHistory:
         self.grad_hooks = GradHooks.NONE
         #: The custom functions whose backward has been seen to mix the examples' gradients.
         self.mixing: set[Reason] = set()
+        #: The parameters whose factors did not fit between the pieces of a batch.
+        self.too_large_to_hold: set[str] = set()
         self._next_hook = -1
         #: Whether others have added hooks of any kind since that was looked into, and whether in this batch.
         self._new_hooks, self.hooks_in_batch = True, False

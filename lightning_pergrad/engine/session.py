@@ -46,6 +46,7 @@ class Session:
 
     Args:
         names: The parameters to measure, among those of `model`.
+        earlier: What `hold_factors` gave in another session of the same examples, whose shares this one adds to.
     """
 
     def __init__(
@@ -56,13 +57,15 @@ class Session:
         options: Options,
         names: Collection[str] | None = None,
         listener: PassListener | None = None,
+        earlier: NormAccumulator | None = None,
     ) -> None:
         self.size, self.is_open, self.passes = size, False, 0
         self._model, self._history, self._listener = model, history, listener
         self._names = model.tensors.keys() if names is None else names
         self._grad_hooks = history.look_for_grad_hooks(model)
         options = dataclasses.replace(options, totals=True) if self._grad_hooks else options
-        self._accumulator = NormAccumulator(size, options, history.checks.cancelling)
+        self._accumulator = earlier or NormAccumulator(size, options, history.checks.cancelling)
+        self._holds_factors = False
         self._arrivals = GradientHooks(self._arrive, self._accumulator.fail)
         self._trace: ForwardTrace | None = None
         self._planner: PassPlanner | None = None
@@ -125,8 +128,15 @@ class Session:
         self._model.end()
         self._arrivals.close()
         self._unwatch()
-        self._accumulator.release()
+        if not self._holds_factors:
+            self._accumulator.release()
         self._trace = self._planner = self._listener = None
+
+    def hold_factors(self) -> NormAccumulator:
+        """Keep this session's factors in its accumulator, until the caller releases that."""
+        self._holds_factors = True
+        self._accumulator.keep(self._names)
+        return self._accumulator
 
     @torch_internals.not_compiled
     def pause(self) -> None:

@@ -10,6 +10,7 @@ from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.integration.loaders import Tapped, tap, why_untapped
 from lightning_pergrad.output.loggers import class_names
+from lightning_pergrad.samples.evidence import Reader
 
 
 class BatchOrigins:
@@ -32,6 +33,10 @@ class BatchOrigins:
     def tapped(self) -> Tapped | None:
         base = getattr(self._loaders[-1], "base_dataloader", None) if self._loaders else None
         return base if isinstance(base, Tapped) else None
+
+    def reader(self, sample_id: Any, needs_examples: bool) -> Reader | None:
+        """See `Tapped.reader`."""
+        return None if self.tapped is None else self.tapped.reader(self._format, sample_id, needs_examples)
 
     def begin_epoch(self) -> None:
         while len(self._loaders) > 1:

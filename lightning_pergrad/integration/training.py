@@ -18,9 +18,14 @@ from torch import Tensor
 from lightning_pergrad.api.monitor import Monitor
 from lightning_pergrad.backward.options import Reduction
 from lightning_pergrad.base.containment import IDENTIFY, MEASURE, WRITE
+from lightning_pergrad.base.library_internals import GENERATE
+from lightning_pergrad.integration import libraries
 from lightning_pergrad.integration.accelerated import BatchOrigins
 from lightning_pergrad.integration.outlines import base_indices, outline_of
+from lightning_pergrad.integration.cached_losses import CachedLosses
 from lightning_pergrad.integration.report_to import TrainerBoard, TrainerReporters
+from lightning_pergrad.integration.rollouts import Rollouts
+from lightning_pergrad.integration.row_names import LOST, RowNames
 from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.reporter import Destinations
@@ -57,9 +62,16 @@ class Training(Monitor):
             loggers.append(TrainerBoard(writer))
         log_dir = log_dir or (args.output_dir if writer is None else writer.get_logdir())
         every = log_every_n_steps or int(trainer.state.logging_steps) or 500
+        settings |= libraries.implied_settings(trainer, settings)
         super().__init__(trainer.model_wrapped, log_dir, log_every_n_steps=every, loggers=loggers, **settings)
         self._shadows = contextlib.ExitStack()
         self._origins = BatchOrigins(self._run.settings.format)
+        self._names: RowNames | None = None
+        self._cached = CachedLosses(trainer, self._run, self._report_error)
+        self._shadows.callback(self._cached.close)
+        self._rollouts = Rollouts() if libraries.generates(trainer) else None
+        #: Ends the measuring of the running training step's batch. `None` between those steps.
+        self._step_end: contextlib.ExitStack | None = None
         #: What `compute_loss` last gave in this training step.
         self._computed: Any = None
 
@@ -69,9 +81,9 @@ class Training(Monitor):
             with safeguard("continue the checkpoint's statistics"):
                 self.load_state_dict(torch.load(path, weights_only=True))
         self._run.look_in(trainer, loader)
+        self._run.previews.exchange_of = libraries.exchange_reader(trainer)
         with safeguard(IDENTIFY):
-            self._origins.follow(loader)
-            self._run.set_dataset(base_indices(trainer.train_dataset))
+            self._follow(loader)
         self._shadow(trainer, "get_resumed_dataloader", self._resume_loader)
         self._shadow(trainer, "get_batch_samples", functools.partial(self._unless_ended, self._fetch))
         self._shadow(trainer, "training_step", functools.partial(self._unless_ended, self._train_on))
@@ -79,6 +91,23 @@ class Training(Monitor):
         self._shadow(trainer.accelerator, "backward", self._backward)
         # The reporters end their runs in their own `on_train_end`, which comes before ours.
         self._shadow(trainer.callback_handler, "on_train_end", self._end)
+
+    def _follow(self, loader: Any) -> None:
+        trainer, settings = self._trainer, self._run.settings
+        columns = [name for name in [settings.sample_id] if isinstance(name, str)]
+        self._names = RowNames(trainer, getattr(loader, "dataset", None), settings.packed, columns)
+        format = dataclasses.replace(
+            settings.format,
+            identifies=settings.format.identifies or bool(self._names.columns),
+            in_order=libraries.keeps_order(getattr(loader, "collate_fn", None), settings.examples),
+        )
+        self._origins = BatchOrigins(format)
+        self._origins.follow(loader)
+        self._run.set_dataset(base_indices(trainer.train_dataset))
+        if self._names.is_lost and settings.sample_id is None and trainer.is_world_process_zero():
+            self._run.safeguard.warn(LOST)
+        if self._rollouts is not None and libraries.generates_in_order(trainer):
+            self._shadow(trainer, GENERATE, self._rollouts.generate)
 
     def _shadow(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
         if hasattr(owner, name):
@@ -137,15 +166,31 @@ class Training(Monitor):
     def _train_on(self, method: Callable[..., Any], model: Any, inputs: Any, *args: Any) -> Any:
         self._step, origin = self._trainer.state.global_step + 1, None
         with self._run.safeguard(IDENTIFY):
-            origin = self._origins.take(inputs)
-        with self._capture(inputs, origin):
-            result = method(model, inputs, *args)
+            if self._names is not None:
+                origin = self._names.named(self._origins.take(inputs), inputs)
+        self._run.expects_pieces = self._cached.apply_to(inputs)
+        try:
+            with contextlib.ExitStack() as self._step_end:
+                if self._rollouts is None:
+                    self._step_end.enter_context(self._capture(inputs, origin))
+                else:  # These are prompts. The batch is what the loss is computed from.
+                    self._rollouts.prompts = origin
+                result = method(model, inputs, *args)
+        finally:
+            self._step_end = None
+            if self._rollouts is not None:
+                self._rollouts.prompts = None
         self._computed = None
         if self._trainer.accelerator.sync_gradients:
             self.step()
         return result
 
     def _compute(self, method: Callable[..., Any], *args: Any) -> Any:
+        if self._rollouts is not None and self._step_end is not None:
+            model, inputs, *rest = args
+            inputs, origin = self._rollouts.take(inputs)
+            self._step_end.enter_context(self._capture(inputs, origin))
+            args = (model, inputs, *rest)
         result = method(*args)
         self._computed = result if self._run.is_measuring else None
         return result
@@ -159,7 +204,7 @@ class Training(Monitor):
 
     def _as_written(self, loss: Tensor) -> tuple[Tensor, Reduction]:
         """The Trainer divides a micro-batch's mean by their number. A loss that it leaves has been divided already."""
-        if isinstance(self._computed, Tensor) and reductions.is_quotient(loss, self._computed):
+        if isinstance(self._computed, Tensor) and (self._run.in_pieces or reductions.is_quotient(loss, self._computed)):
             return self._computed, "mean"
         return loss, "step_mean"
 
@@ -182,10 +227,10 @@ class Training(Monitor):
                 formats.write(folder / self._file, file.getvalue())
 
     def _end(self, method: Callable[..., Any], *args: Any) -> Any:
-        settings, tapped = self._run.settings, self._origins.tapped
-        reader = None
-        if tapped is not None:
-            reader = tapped.reader(settings.format, settings.sample_id, callable(settings.preview))
+        settings, reader = self._run.settings, None
+        if self._names is not None and self._rollouts is None:
+            by = functools.partial(self._origins.reader, needs_examples=callable(settings.preview))
+            reader = self._names.reader(by(None), settings.sample_id) or by(settings.sample_id)
         self.stop(alone=False, reader=reader)
         return method(*args)
 

@@ -53,12 +53,14 @@ def frame(columns: Mapping[str, Any]) -> pd.DataFrame:
     return table.astype(dict.fromkeys(whole, "int64"))
 
 
-def with_preview_column(table: pd.DataFrame, details: Json, album: Album) -> pd.DataFrame:
+def with_preview_column(table: pd.DataFrame, details: Json, album: Album, brief: bool = False) -> pd.DataFrame:
     """Each sample's preview is text, or a picture as a `data:` URL."""
     entries = [(outlier["sample"], outlier) for outlier in reversed(details["outliers"])] + list(details["samples"])
     previews = {sample: json.loads(album[sample]) for sample in album.keys() & table["sample"].tolist()}
     previews |= {sample: entry["preview"] for sample, entry in entries if entry.get("preview")}
     texts = {key: f"data:image/png;base64,{x['png']}" if "png" in x else x["text"] for key, x in previews.items()}
+    if brief:
+        texts |= {key: preview["brief"] for key, preview in previews.items() if preview.get("brief")}
     return table.assign(preview=pd.Series(map(texts.get, table["sample"].tolist()), table.index, object))
 
 

@@ -23,6 +23,7 @@ from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.engine.history import ModelHistory
 from lightning_pergrad.engine.model import MeasuredModel
 from lightning_pergrad.engine.parameters import contents
+from lightning_pergrad.engine.pieces import PiecewiseSession
 from lightning_pergrad.engine.session import Session
 from lightning_pergrad.output.interval import Interval
 from lightning_pergrad.output.reporter import Destinations
@@ -41,6 +42,7 @@ from lightning_pergrad.run.window import AccumulationWindow, GradNorms
 from lightning_pergrad.samples.admission import DatasetOutline
 from lightning_pergrad.samples.evidence import Reader
 from lightning_pergrad.samples.inputs import InputDescriber
+from lightning_pergrad.samples.previews import PreviewContext
 from lightning_pergrad.statistics.entries import BatchNotes, Change, StepEntry
 from lightning_pergrad.statistics.measurement import coverage_of
 from lightning_pergrad.statistics.ranks import Ranks
@@ -91,12 +93,25 @@ class Run:
         #: Whether steps have several micro-batches or ranks of coupled examples, whose own norms the noise scale needs.
         self._compares_batches = False
         self._is_empty = self._has_failed = self._has_found_roles = self._has_several_backwards = False
+        #: Whether the next batch's gradient will be backpropagated in pieces.
+        self.expects_pieces = False
         self.look_in(self._model)
 
     @property
     def is_measuring(self) -> bool:
         """Whether a batch is going through the model."""
         return self._current is not None
+
+    @property
+    def in_pieces(self) -> PiecewiseSession | None:
+        """The session of the batch that is going through the model, if pieces were expected."""
+        session = None if self._current is None else self._current[0]
+        return session if isinstance(session, PiecewiseSession) else None
+
+    @property
+    def previews(self) -> PreviewContext:
+        """What is known for the previews of all examples."""
+        return self._examiner.context
 
     def look_in(self, *holders: Any) -> None:
         """Find a tokenizer and the classes' names in these models, loaders and modules."""
@@ -140,7 +155,8 @@ class Run:
                 losses=True,
                 features=origin is not None or self.settings.sample_id is not None,
             )
-            session = Session(self._measured, self._history, described.size, options, tensors, self._window)
+            kind = PiecewiseSession if self.expects_pieces else Session
+            session = kind(self._measured, self._history, described.size, options, tensors, self._window)
             micro = MicroBatch(session, described, self._note(described, origin), self._examiner)
             self._window.add(micro, tensors)
             self._current = session, micro

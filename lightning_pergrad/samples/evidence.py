@@ -19,7 +19,7 @@ from lightning_pergrad.samples.details import KEPT, Backlog, Evidence, rows_of
 from lightning_pergrad.samples.excerpts import ExcerptStore, KeptExample
 from lightning_pergrad.samples.passages import ByPosition, Decoder
 from lightning_pergrad.samples.preview_data import key_of
-from lightning_pergrad.samples.previews import Preview, PreviewContext, Seen
+from lightning_pergrad.samples.previews import Preview, PreviewContext, Seen, opening_of
 from lightning_pergrad.samples.shelf import Shelf
 from lightning_pergrad.statistics.outliers import extremity
 from lightning_pergrad.statistics.step_rows import by_layer
@@ -108,6 +108,7 @@ class Examiner:
         """
         try:
             self._learn_columns()
+            self._learn_opening(backlog)
             if self.store is not None and backlog:
                 self._shelf.add(table for table, _ in backlog)
             return RankEvidence(dict(self._of_outliers(backlog, usual)), self._of_suspects(backlog, wanted, final))
@@ -166,6 +167,18 @@ class Examiner:
         labels, losses, norms = (None if each is None else each.tolist() for each in example.positions)
         positions = seen.positions._replace(labels=labels, losses=losses, norms=norms)
         return Preview.of(example.data, shown, self.context, seen._replace(positions=positions))
+
+    def _learn_opening(self, backlog: Backlog) -> None:
+        """A text is shown without the tokens that others begin with too."""
+        decoder = self.context.decoder
+        if decoder.tokenizer is None or self.store is None:
+            return
+        rows = ((table, row) for table, _ in backlog for row in range(len(table.examples.positions)))
+        for table, row in rows:
+            if decoder.opening.is_known:
+                return
+            if (sighting := _sight(table, row, needs_example=True)) is not None and sighting.example is not None:
+                decoder.opening.add(opening_of(sighting.example.data, self.context))
 
     def _learn_columns(self) -> None:
         """A row's values are extreme only beside those of other rows."""

@@ -1,5 +1,6 @@
 """An example's tokens as text, each with its loss and the size of its gradient."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_pergrad.backward.losses import ABSENT
+from lightning_pergrad.samples import conversations
+from lightning_pergrad.samples.conversations import ChatTemplate, Exchange, Message, SharedOpening
 
 #: A long text keeps its first tokens, those around its first target, and the stretch with the highest loss.
 _HEAD, _BEFORE, _AFTER, _WORST = 64, 64, 124, 256
@@ -36,12 +39,31 @@ class _Token:
     note: str = ""
 
 
+class Passage(NamedTuple):
+    text: str
+    #: The same in one line, with the question and the start of the answer, if those can be told apart.
+    brief: str | None = None
+    #: If anything is known by position, the stored form of that.
+    tokens: dict[str, Any] | None = None
+
+
 class Decoder:
     """Without a tokenizer, tokens are shown as numbers."""
 
     def __init__(self, tokenizer: Any = None) -> None:
         self.tokenizer = tokenizer
+        self.opening = SharedOpening()
         self._pieces: dict[int, str] = {}
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    def unpadded(self, ids: list[int]) -> list[bool]:
+        """Padding is at either end. Between those, the same token may end a turn."""
+        padding = getattr(self.tokenizer, "pad_token_id", None)
+        real = [at for at, token in enumerate(ids) if token >= 0 and token != padding] or [-1]
+        return [token >= 0 and real[0] <= at <= real[-1] for at, token in enumerate(ids)]
 
     def text(self, ids: list[int]) -> str:
         return " ".join(map(str, ids)) if self.tokenizer is None else str(self.tokenizer.decode(ids))
@@ -67,8 +89,8 @@ class Decoder:
 
 def passage(
     ids: list[int], real: Sequence[bool], seen: ByPosition, decoder: Decoder, name: Callable[[int], str]
-) -> tuple[str, dict[str, Any] | None]:
-    """The text of the `real` tokens and their targets, and if anything is known by position, the stored form of that.
+) -> Passage:
+    """The text of the `real` tokens and their targets, without the opening that other rows share.
 
     Args:
         name: Names a label that is a class, and not a token.
@@ -80,7 +102,8 @@ def passage(
         for token, norm in zip(tokens, seen.norms, strict=False):
             token.norm = norm
     tokens = [token for at, token in enumerate(tokens) if token.is_target or at >= len(real) or real[at]]
-    tokens, parts, pieces = _shortened(tokens), list[str](), list[str]()
+    hidden = _shared(tokens, decoder)
+    tokens, parts, pieces = _shortened(tokens[len(hidden) :]), list[str](), list[str]()
     for is_id, group in itertools.groupby(tokens, lambda token: isinstance(token.id, int)):
         run: list[Any] = [token.id for token in group]
         parts += [decoder.text(run).strip(" ")] if is_id else run
@@ -92,7 +115,41 @@ def passage(
         key: values if any(x is not None for x in values) else None
         for key, values in [("loss", losses), ("gradient", norms)]
     }
-    return text, {"text": pieces, **known} if any(known.values()) else None
+    stored = {"text": pieces, **known} if any(known.values()) else None
+    opening, answer = "".join(hidden), _first_target(tokens)
+    turns = decoder.template.turns(opening + text, len(opening))
+    if any(role for role, _ in turns):
+        return Passage(conversations.as_text(turns), conversations.in_brief(turns), stored)
+    halves = [Message("", "".join(half).strip(_ARROW)) for half in (pieces[:answer], pieces[answer:])]
+    return Passage(conversations.as_text(turns), conversations.in_brief(halves) if answer else None, stored)
+
+
+def exchange_passage(exchange: Exchange, decoder: Decoder) -> Passage:
+    prompt = decoder.pieces(exchange.prompt)
+    answers = {name: decoder.pieces(ids) for name, ids in exchange.answers.items()}
+    if not prompt:  # An encoder's texts are each between the same special tokens.
+        special = set(getattr(decoder.tokenizer, "all_special_ids", ())) - {
+            getattr(decoder.tokenizer, "unk_token_id", 0)
+        }
+        answers = {name: decoder.pieces([n for n in ids if n not in special]) for name, ids in exchange.answers.items()}
+    hidden = decoder.opening.length(exchange.prompt, prompt)
+    turns = conversations.exchange_turns(decoder.template, prompt, answers, hidden)
+    return Passage(conversations.as_text(turns), conversations.in_brief(turns, len(answers)))
+
+
+def _first_target(tokens: list[_Token]) -> int:
+    """Where the answer begins, or 0 if the whole text is to be learnt or none of it."""
+    first = next((at for at, token in enumerate(tokens) if token.is_target and not token.note), 0)
+    return first if first > 1 else 0
+
+
+def _shared(tokens: list[_Token], decoder: Decoder) -> list[str]:
+    """The text of each of the first tokens that other rows begin with too. An answer is never among them."""
+    ids: list[Any] = [token.id for token in itertools.takewhile(lambda token: isinstance(token.id, int), tokens)]
+    if decoder.tokenizer is None:
+        return []
+    pieces = decoder.pieces(ids[: _first_target(tokens) or len(ids)])
+    return pieces[: decoder.opening.length(ids, pieces)]
 
 
 def _lay_over(tokens: list[_Token], seen: ByPosition, decoder: Decoder, name: Callable[[int], str]) -> None:

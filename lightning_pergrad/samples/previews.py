@@ -1,7 +1,8 @@
 """A small picture or a few words that show an example: what the model read, and what it was to say."""
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from lightning_pergrad.base.containers import Path, is_graph, nodes_in
 from lightning_pergrad.samples import columns, pictures
-from lightning_pergrad.samples.passages import ByPosition, Decoder, passage
+from lightning_pergrad.samples.conversations import Exchange
+from lightning_pergrad.samples.passages import ByPosition, Decoder, exchange_passage, passage
 
 _CHARACTERS, _VALUES = 4000, 8
 #: Where the step could not be followed, fields go by the names that are usual for them.
@@ -41,6 +43,8 @@ class PreviewContext:
     usual: dict[Path, columns.Columns] = field(default_factory=dict)
     #: The key of the batch that has the ids.
     id_key: str | int | None = None
+    #: Gives the texts of an example that has several, if a library's layout of them is known.
+    exchange_of: Callable[[Any], Exchange | None] = lambda _: None
 
     def name(self, label: int) -> str | None:
         names = self.class_names
@@ -75,8 +79,9 @@ class Preview:
         if shown is None:
             preview = fields.preview()
             return cls(preview.content, preview.caption, {**preview.parts, **fields.usual_target()})
-        tokens = fields.passage().parts if fields.tokens is not None and any(fields.seen.positions[1:3]) else {}
-        parts = {**tokens, "custom": True} if tokens else {}
+        is_shaded = fields.tokens is not None and fields.exchange is None and any(fields.seen.positions[1:3])
+        tokens = fields.passage().parts.get("tokens") if is_shaded else None
+        parts = {"tokens": tokens, "custom": True} if tokens else {}
         if isinstance(shown, str):
             return cls(_cut(shown), fields.caption(), parts)
         if not isinstance(shown, Tensor | np.ndarray) or (image := pictures.as_image(torch.as_tensor(shown))) is None:
@@ -89,11 +94,19 @@ class Preview:
         return {**main, "caption": self.caption, **self.parts}
 
 
+def opening_of(example: Any, context: PreviewContext) -> list[int]:
+    """The tokens with which an example begins, if it is text."""
+    fields = _Fields(example, context, Seen())
+    if fields.exchange is not None:
+        return fields.exchange.prompt
+    return [] if fields.tokens is None else list(itertools.compress(*fields.real_tokens()))
+
+
 class _Fields:
     """An example's inputs and targets, each by its path."""
 
     def __init__(self, example: Any, context: PreviewContext, seen: Seen) -> None:
-        self.context, self.seen = context, seen
+        self.context, self.seen, self.exchange = context, seen, context.exchange_of(example)
         nodes = {path: node for path, node in nodes_in(example) if path[:1] != (context.id_key,)}
         self.graph = next(filter(is_graph, nodes.values()), None)
         self.texts = {path: node for path, node in nodes.items() if isinstance(node, str) and node != seen.sample}
@@ -124,6 +137,9 @@ class _Fields:
 
     def preview(self) -> Preview:
         main, usual = self.main, self.context.usual.get(self.path)
+        if self.exchange is not None:
+            text, brief, _ = exchange_passage(self.exchange, self.context.decoder)
+            return Preview(text, self.exchange.caption, {"brief": brief})
         if self.graph is not None:
             sizes = f"a graph of {self.graph.num_nodes} nodes and {self.graph.num_edges} edges"
             return Preview(sizes, self.caption(_extent(main) if main is not None and main.is_floating_point() else ""))
@@ -140,22 +156,25 @@ class _Fields:
         text, cells = columns.row([each for each in fields if each[1].ndim < 2 or each[1] is main])
         return Preview(text, self.caption(), {"row": cells})
 
-    def passage(self) -> Preview:
+    def real_tokens(self) -> tuple[list[int], list[bool]]:
+        """The input's tokens, and for each whether it is more than padding."""
         assert self.tokens is not None
-        context, ids, positions = self.context, self.tokens.flatten().tolist(), self.seen.positions
+        ids = self.tokens.flatten().tolist()
         masks = (mask for path, mask in self.tensors.items() if _name(path) == "attention_mask")
         mask = next((mask.flatten().bool().tolist() for mask in masks if mask.shape == self.tokens.shape), None)
-        padding = getattr(context.decoder.tokenizer, "pad_token_id", None)
-        real = mask or [token >= 0 and token != padding for token in ids]
+        return ids, mask or self.context.decoder.unpadded(ids)
+
+    def passage(self) -> Preview:
+        context, (ids, real), positions = self.context, self.real_tokens(), self.seen.positions
         if positions.labels is None and self.seen.label is None:
             labels = next((each for each in self.targets.values() if each.ndim == 1 and _are_tokens(each)), None)
             positions = positions._replace(labels=None if labels is None else labels.clamp(min=-1).tolist())
-        text, tokens = passage(ids, real, positions, context.decoder, lambda label: context.name(label) or str(label))
+        text, brief, tokens = passage(ids, real, positions, context.decoder, lambda n: context.name(n) or str(n))
         parts = {} if tokens is None else {"tokens": tokens | {"step": self.seen.step}}
         source = self.texts.get(next((path for path in self.texts if _name(path) in ("text", "sentence")), (None,)))
         if source is not None and context.decoder.tokenizer is None:
             return Preview(_cut(source), self.caption(), {**parts, "custom": True} if parts else {})
-        return Preview(text, self.caption(), parts)
+        return Preview(text, self.caption(), {**parts, "brief": brief} if brief else parts)
 
     def _series(self, main: Tensor) -> Preview:
         curves = (each for each in self.targets.values() if each.is_floating_point() and each.ndim in (1, 2))
