@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from cleanlab import Datalab
 from joblib import Memory
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import roc_auc_score
@@ -100,6 +99,8 @@ def datalab(setting, seed, hidden):
 
     On images the folds train for three epochs, which keeps them from fitting the wrong labels.
     """
+    from cleanlab import Datalab
+
     data = planted(setting, seed)
     probs, folds = torch.empty(len(data.y), int(data.y.max()) + 1), torch.randperm(len(data.y)) % 5
     for held in (folds == fold for fold in range(5)):

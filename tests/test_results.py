@@ -111,6 +111,9 @@ def test_a_stored_run_opens_whole(version, monkeypatch):
         folder := FIXTURES / f"v{version}"
     )  # From version 3 on, a state names the folder of its previews.
     samples, stored = read_samples(folder), pd.read_csv(folder / "pergrad/samples.csv").fillna({"cause": ""})
+    if version == 1:
+        assert samples["sample"][samples["cause"] != ""].tolist() == [3]
+        samples["cause"] = samples.pop("cause_as_written")
     for name in stored.columns.drop("format"):
         assert samples[name].dropna().tolist() == pytest.approx(stored[name].dropna().tolist()), name
     assert samples["preview"].notna().any()

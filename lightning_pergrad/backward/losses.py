@@ -18,7 +18,7 @@ from lightning_pergrad.base.torch_internals import node_number
 from lightning_pergrad.factors import widen
 from lightning_pergrad.factors.devices import on_device
 from lightning_pergrad.plan.pooling import NO_POOLING, Pooling
-from lightning_pergrad.plan.terms import CLASS_LOSSES, FUSED, Fused, Remainder, Tap, TermPlan, plan_terms
+from lightning_pergrad.plan.terms import CLASS_LOSSES, FUSED, Fused, LossKind, Remainder, Tap, TermPlan, plan_terms
 from lightning_pergrad.plan.topology import Root
 from lightning_pergrad.rules.heads import HEADS
 from lightning_pergrad.rules.rows import Striped, row_owners, sort_rows
@@ -63,6 +63,7 @@ class ExampleLosses:
     unreadable: Reason | None = None
     #: If the targets are a sequence's tokens, the number of classes that they are among.
     classes: int = 0
+    kind: LossKind = LossKind.PLAIN
 
     def merged(self, other: "ExampleLosses") -> "ExampleLosses":
         """The losses of two backward passes, or of two parts of one. What cannot be added up is the first's."""
@@ -75,6 +76,7 @@ class ExampleLosses:
         fields["remainder"] = max(self.remainder, other.remainder)
         fields["pooling"] = self.pooling.merged(other.pooling)
         fields["classes"] = self.classes or other.classes
+        fields["kind"] = max(self.kind, other.kind)
         return ExampleLosses(**fields)
 
     @property
@@ -99,7 +101,7 @@ class LossReader:
     def __init__(self, plan: TermPlan, size: int, addends: Addends | None, peeking: Peek, blame: Blame) -> None:
         self._plan, self._size, self._peeking, self._blame = plan, size, peeking, blame
         self._values, self._label_owners = ({}, {}) if addends is None else (addends.values, addends.label_owners)
-        self._found: dict[str, Any] = {"remainder": plan.remainder, "unreadable": plan.unreadable}
+        self._found: dict[str, Any] = {"remainder": plan.remainder, "unreadable": plan.unreadable, "kind": plan.kind}
         self._classifiers = sum(site.operation in CLASS_LOSSES for site in plan.fused) + len(plan.heads)
         #: For each loss over classes that reads its rows' own labels, what it tells of them.
         self._classes: list[dict[str, Tensor]] = []
@@ -250,18 +252,30 @@ class LossReader:
         self, site: Fused, number: int, saved: dict[str, Any], values: Tensor, counted: Tensor | None, rows: Owners
     ) -> None:
         size, target, predictions = self._size, saved["target"], saved["self"]
-        is_one_each = values.numel() == size and (size == 1 or rows.in_order == size)
+        is_in_order = values.numel() == size and (size == 1 or rows.in_order == size)
+        # Rows that were picked, such as those that have a label, are still one to an example.
+        is_one_each = is_in_order or (not rows.in_order and len(np.unique(rows.ids)) == values.numel() <= size)
         is_mixed = any(owners.complete for owners in self._label_owners.values())  # Then a row is no one sample's.
+        known = {}
         if site.operation.startswith("BinaryCrossEntropy") and is_one_each and not self._classifiers:
-            sure = {} if is_mixed else {"label_losses": values.flatten()}
-            self._classes.append({"labels": target.flatten().clone(), **sure})
-        if site.operation not in CLASS_LOSSES or counted is None or (values.ndim == 3 and values.shape[1] > 1):
+            known["labels"] = target.flatten().clone()
+            if not is_mixed:  # A smoothed target still stands for a class.
+                loss = F.binary_cross_entropy_with_logits if "Logits" in site.operation else F.binary_cross_entropy
+                known["label_losses"] = loss(widen(predictions), widen(target).round(), reduction="none").flatten()
+        elif site.operation not in CLASS_LOSSES or counted is None or (values.ndim == 3 and values.shape[1] > 1):
             return
-        if is_one_each and predictions.ndim == 2:
-            self._classes.append(known := {"labels": torch.where(counted, target.long(), IGNORED)})
+        elif is_one_each and predictions.ndim == 2:
+            known["labels"] = torch.where(counted, target.long(), IGNORED)
             if site.softmax is not None and not is_mixed and predictions.shape[1] > 1:
                 known["top_log_probs"], known["top_classes"] = predictions.topk(2)
                 known["label_losses"] = values
+        if known and not is_in_order:
+            order = sort_rows(Owners(rows.ids.ravel()), (values.numel(),), size)
+            known["labels"] -= IGNORED  # An example without a row gets zeros.
+            known = {name: order.arrange(each, 1)[:, 0] for name, each in known.items()}
+            known["labels"] += IGNORED
+        if known:
+            self._classes.append(known)
             return
         self._found["classes"] = predictions.shape[1]
         self._read_positions(number, torch.where(counted, target.long(), IGNORED), values, rows, site.softmax)

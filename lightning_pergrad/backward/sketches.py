@@ -11,11 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_pergrad.factors.devices import on_device
+from lightning_pergrad.factors.factor import add_up
 from lightning_pergrad.rules.rows import sort_rows
 from lightning_pergrad.tracing.owners import Owners
 
 #: The lengths of the sketches of the last layer's input and of the batch's.
 FEATURES, INPUTS = 64, 32
+#: The second has this many groups of columns.
+GROUPS = 4
+#: An image has at least this many pixels a side.
+_LEAST_SIDE = 8
+#: 2⁶⁴ over the golden ratio, as a signed integer.
+_GOLDEN = -0x61C8864680B583EB
 #: Longer axes are folded to this length. Pairs of tokens are counted in this many buckets, which is a prime.
 _LONGEST, _BUCKETS = 8192, 8191
 #: A pair of values below this, such as two flags or two bases, says little without its position.
@@ -82,10 +89,46 @@ def project_buckets(buckets: Tensor) -> Tensor:
     return F.embedding_bag(buckets, _bucket_signs(buckets.device), mode="sum")
 
 
-def count_distinct(buckets: Tensor) -> Tensor:
-    """The number of different buckets that each example has."""
-    is_present = buckets.new_zeros(buckets.shape[0], _BUCKETS, dtype=torch.bool).scatter_(1, buckets, True)
-    return is_present[:, 1:].count_nonzero(1)
+def side_by_side(parts: list[Tensor]) -> Tensor:
+    """One sketch from those of several tensors. Each has its own columns, so that its scale cannot hide the rest."""
+    if len(parts) == 1:
+        return parts[0]
+    members = [parts[group::GROUPS] or [parts[group % len(parts)]] for group in range(GROUPS)]
+    return torch.cat([add_up(own).chunk(GROUPS, 1)[group] for group, own in enumerate(members)], 1)
+
+
+def key(numbers: list[Tensor]) -> Tensor:
+    """`[B]`: a hash of 24 bits, of tensors that have one number for each example."""
+    hashes: Tensor | int = 0
+    for values in numbers:
+        bits = values.float().view(torch.int32) if values.is_floating_point() else values
+        hashes = (bits.flatten().long() + hashes).mul_(_GOLDEN)
+    return hashes >> 40
+
+
+def spectrum(values: Tensor) -> Tensor:
+    """For images, the magnitudes of their spatial frequencies, which a shift or a flip hardly changes.
+
+    They are multiplied by the frequency, as the low ones are much the same for all images. Other tensors are unchanged.
+    """
+    dims = sorted(range(1, values.ndim), key=lambda dim: -values.shape[dim])[:2]
+    if not is_measured(values) or len(dims) < 2 or values.shape[dims[1]] < _LEAST_SIDE:
+        return values
+    images = values.movedim(sorted(dims), (1, 2))
+    images = images.reshape(*images.shape[:3], -1).mean(3, dtype=torch.float32)
+    sizes = torch.fft.rfft2(images).abs()
+    return ((sizes + sizes.flip(1).roll(1, 1)) * _frequencies(*images.shape[1:], images.device)).flatten(1)
+
+
+@functools.lru_cache(maxsize=16)
+def _frequencies(height: int, width: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return on_device(np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width), dtype=np.float32), device)
+
+
+def is_measured(tensor: Tensor) -> bool:
+    """Whether it holds measurements, and not tokens or flags."""
+    return tensor.is_floating_point() or tensor.dtype == torch.uint8
 
 
 @functools.cache

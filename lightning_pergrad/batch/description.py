@@ -1,6 +1,5 @@
 """One description of a batch: how many examples it has, and which of them owns each row of its tensors."""
 
-import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Mapping
@@ -99,16 +98,9 @@ class Batch:
         held = (node.data if isinstance(node, PackedSequence) else node for _, node in nodes_in(self.data))
         return sum(each.numel() * each.element_size() for each in held if isinstance(each, Tensor))
 
-    def flattened(self) -> "Batch":
-        """The batch with views of its tensors that have their owners along one dimension."""
-        if self.is_stacked:
-            return self
-        fields = (
-            Field(t.flatten(dim, dim + rows.ids.ndim - 1), dim, Owners(_in_full(rows, t.shape[dim:]).ravel()))
-            for t, dim, rows in self.fields
-            if t.numel() and t.layout is torch.strided
-        )
-        return dataclasses.replace(self, fields=tuple(fields))
+    def flat_fields(self) -> tuple[Field, ...]:
+        """The fields as views that have their owners along one dimension. Empty and sparse ones stay as they are."""
+        return self.fields if self.is_stacked else tuple(map(_flat, self.fields))
 
     def example(self, position: int) -> Any:
         """The batch with this one example in place of all, and without shared tensors. It waits for no device."""
@@ -124,6 +116,13 @@ class Batch:
             return rebuilt(node, [(key, self._cut(item, position)) for key, item in contents])
         is_listed = is_plain_list(node) or (isinstance(node, np.ndarray) and node.ndim)
         return node[position] if is_listed and len(node) == self.size else node
+
+
+def _flat(field: Field) -> Field:
+    tensor, dim, rows = field
+    if not tensor.numel() or tensor.layout is not torch.strided:
+        return field
+    return Field(tensor.flatten(dim, dim + rows.ids.ndim - 1), dim, Owners(_in_full(rows, tensor.shape[dim:]).ravel()))
 
 
 def _in_full(rows: Owners, shape: tuple[int, ...]) -> Ids:

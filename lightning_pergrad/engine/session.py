@@ -152,8 +152,8 @@ class Session:
     def sees_every_operator(self) -> bool:
         return self._trace is not None and self._trace.guard is None
 
-    def listen(self, listener: Callable[[list[Tensor], list[Any]], None]) -> None:
-        """Tell `listener` of the inputs and the results of each operator that is traced."""
+    def listen(self, listener: Callable[[str, list[Tensor], list[Any]], None]) -> None:
+        """Tell `listener` of the name, the inputs and the results of each operator that is traced."""
         if self._trace is not None:
             self._trace.tracer.listener = listener
 

@@ -11,6 +11,7 @@ import pandas as pd
 from lightning_pergrad.base.aliases import Json, SampleId
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.cells import id_cell, read_id, text_cell
+from lightning_pergrad.samples.causes import with_ordinary_blank
 from lightning_pergrad.samples.preview_data import Album
 
 #: The type of each column, in order. `base_index` is there only under a `Subset`.
@@ -127,4 +128,8 @@ def read_table(path: formats.Location, whole: bool = True) -> pd.DataFrame:
         line = is_damaged.idxmax()
         raise ValueError(f"{path} is damaged at line {line}: {','.join(cells.loc[line]):.100}.")
     formats.check_version(int(np.max(columns["format"][~is_damaged].to_numpy(), initial=1)) if "format" in cells else 1)
-    return frame({name: column[~is_damaged].to_numpy() for name, column in columns.items()})
+    arrays = {name: column[~is_damaged].to_numpy() for name, column in columns.items()}
+    if "basis" in arrays or not arrays.keys() >= {"cause", "relative_loss", "input_oddness"}:
+        return frame(arrays)
+    causes = with_ordinary_blank(arrays["cause"], arrays["relative_loss"], arrays["input_oddness"])
+    return frame(arrays | {"cause": causes}).assign(cause_as_written=arrays["cause"])

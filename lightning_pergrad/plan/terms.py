@@ -61,6 +61,8 @@ _LINEAR = _operations("Neg Expand T Transpose Permute Slice Select Unbind Masked
 _MASKS = _operations("Triu Tril Diagonal AsStrided IndexPut Fill") | {"the custom function CopySlices"}
 #: A weighted sum of what these give is a sum over targets. One of anything else is an inner product, as a cosine is.
 _LOSSES = _operations("Abs Pow Log LogSoftmax LogSigmoid Gather Softplus Relu Clamp ClampMin Maximum") | _WHOLE
+_SCALINGS = _operations("Mul Div Neg").union(_RESHAPES)
+_ADJUSTMENTS = _operations("Add Sub Where Scatter ScatterAdd IndexPut Cos")
 #: Whatever divides one of these is no weight: it makes the error a relative one.
 _ERRORS = _operations("Abs Pow")
 _PENALTIES = _operations("Pow Abs Sqrt LinalgVectorNorm Add Stack Mul").union(_SUMS, _RESHAPES)
@@ -74,6 +76,14 @@ class Remainder(enum.IntEnum):
     PENALTY = 1
     #: Numbers that belong to each example's loss, like the 1 of `1 - similarity.mean()`.
     CONSTANT = 2
+
+
+class LossKind(enum.IntEnum):
+    PLAIN = 0
+    #: Data was added to or written into the logits of a softmax, as a margin for the label would be.
+    ADJUSTED = 1
+    #: Minus the log of the probability that one thing is preferred to another.
+    PREFERENCE = 2
 
 
 class Tap(NamedTuple):
@@ -115,6 +125,7 @@ class TermPlan:
     heads: tuple[tuple[int, bool], ...] = ()
     #: Without the fused losses' own reductions.
     pooling: Pooling = NO_POOLING
+    kind: LossKind = LossKind.PLAIN
 
     def resolved(self, nodes: Sequence[Any], resolve: Callable[[Owners, Sequence[int]], Owners]) -> "TermPlan":
         """See `Analysis.resolved`."""
@@ -162,6 +173,7 @@ def plan_terms(
         reached=frozenset(search.reached),
         heads=tuple(search.heads),
         pooling=search.pooling,
+        kind=search.kind(),
     )
 
 
@@ -266,6 +278,30 @@ class _Search:
             if value is not None and value.foreign:
                 raise Unmeasurable(Cause.LOSS_UNREAD, "one of its terms has data that could not be traced to the batch")
         self.remainder = max(self.remainder, Remainder.PENALTY)
+
+    def kind(self) -> LossKind:
+        if len(self.targets) == 1 and not self.fused:
+            node = self._nodes[self.targets[0].place].next_functions[self.targets[0].input][0]
+            if _operation(node) in ("LogSigmoid", "Softplus"):
+                below = self._below(node, _SCALINGS | {"Add", "Sub"})
+                if any(_operation(each) == "Sub" and not _has_constant(each) for each in below):
+                    return LossKind.PREFERENCE
+        for site in self.fused:
+            below = [] if site.softmax is None else self._below(self._nodes[site.softmax], _SCALINGS)
+            if any(_operation(each) in _ADJUSTMENTS and not self._is_bias(each) for each in below):
+                return LossKind.ADJUSTED
+        return LossKind.PLAIN
+
+    def _below(self, node: Any, operations: Collection[str]) -> list[Any]:
+        """The node's sources, and theirs for as long as they are among these operations."""
+        found = [source for _, source, _ in _edges(node)]
+        for each in found:
+            if _operation(each) in operations:
+                found += [source for _, source, _ in _edges(each) if source not in found]
+        return found
+
+    def _is_bias(self, node: Any) -> bool:
+        return _operation(node) == "Add" and any(self._is_free(source) for _, source, _ in _edges(node))
 
     def _beyond_reach(self, node: Any, output: int, reader: tuple[Any, int] | None) -> None:
         if self._roles is None:  # All of the loss is the one example's.

@@ -6,12 +6,15 @@ from collections.abc import Collection
 from torch import Tensor
 
 from lightning_pergrad.backward.options import Reduction
+from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.containers import Path
 from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.engine.result import BatchResult
 from lightning_pergrad.engine.session import Session
 from lightning_pergrad.factors.factor import wide_dtype
 from lightning_pergrad.samples.evidence import Examiner
 from lightning_pergrad.samples.field_roles import RoleFinder
+from lightning_pergrad.samples.inputs import InputDescriber
 from lightning_pergrad.statistics.entries import BatchEntry, BatchNotes
 from lightning_pergrad.statistics.ledger import Ledger
 
@@ -39,13 +42,29 @@ def record_losses(losses: Tensor) -> None:
 class MicroBatch:
     """Holds the `batch` until its passes are over, and from then on only what may be shown of it."""
 
-    def __init__(self, session: Session, batch: Batch, notes: BatchNotes, examiner: Examiner) -> None:
+    def __init__(
+        self, session: Session, batch: Batch, notes: BatchNotes, examiner: Examiner, describer: InputDescriber
+    ) -> None:
         self._session: Session | None = session
         self._result: BatchResult | None = None
         self._batch, self._notes, self._examiner = batch, notes, examiner
+        self._describer, self.is_watched = describer, False
+        #: While the roles of the fields are being found, copies of them as they were before the step.
         self._finder: RoleFinder | None = None
-        self.is_watched = False
+        self._fields: dict[Path, Tensor] = {}
+        with torch_internals.measuring():
+            fields = describer.fields_of(batch)
+            self._describe(fields)
+            if describer.awaits_roles and batch.size > 1:
+                self._fields = {path: tensor.clone() for path, tensor in fields.items()}
         _RUNNING.add(self)
+
+    def _describe(self, fields: dict[Path, Tensor]) -> None:
+        notes, roles = self._notes, self._describer.roles
+        notes.description = self._describer.describe(self._batch, fields, notes.is_described)
+        notes.reads_tokens = self._describer.reads_tokens(fields)
+        if roles is not None:
+            notes.is_supervised, notes.sees_label = bool(roles.targets), roles.sees_label
 
     @property
     def is_open(self) -> bool:
@@ -58,7 +77,7 @@ class MicroBatch:
     def find_roles(self) -> None:
         """Learn from this batch, whose session sees every operator, which fields are inputs and which are targets."""
         assert self._session is not None
-        self._finder = RoleFinder(self._batch)
+        self._finder, self._describer.awaits_roles = RoleFinder(self._batch), False
         self._session.listen(self._finder.follow)
 
     def watch(self, loss: Tensor, divisor: int | None, divided_as: Reduction) -> None:
@@ -66,10 +85,8 @@ class MicroBatch:
         assert self._session is not None
         self._session.watch(loss)
         if self._finder is not None:
-            self._examiner.context.roles = self._finder.roles(loss)
-        roles, notes = self._examiner.context.roles, self._notes
-        notes.divisor, notes.divided_as, notes.is_supervised = divisor, divided_as, bool(roles and roles.targets)
-        self.is_watched = True
+            self._examiner.context.roles = self._describer.roles = self._finder.roles(loss)
+        self._notes.divisor, self._notes.divided_as, self.is_watched = divisor, divided_as, True
 
     def record(self, losses: Tensor) -> None:
         """Take the user's own losses, if the batch is still on its way."""
@@ -87,7 +104,7 @@ class MicroBatch:
         self._result = None if session is None else session.result()
         if self._result is not None:
             self._keep_excerpt(self._result)
-        self._batch, self._finder = Batch(0, ()), None
+        self._batch, self._finder, self._fields = Batch(0, ()), None, {}
         return self._result
 
     def forget(self, names: Collection[str]) -> None:
@@ -110,5 +127,10 @@ class MicroBatch:
         return BatchEntry.of(result, self._notes, ledger) if result else None
 
     def _keep_excerpt(self, result: BatchResult) -> None:
+        with torch_internals.measuring():
+            if self._finder is not None:
+                self._describe(self._fields)
+            if self._notes.is_described:
+                self._notes.description |= self._describer.describe_answers(result.losses)
         if result.names:
-            self._notes.excerpt = self._examiner.keep(self._batch, result, self._notes.columns, self._notes.ids)
+            self._notes.excerpt = self._examiner.keep(self._batch, result, self._notes.description, self._notes.ids)

@@ -83,7 +83,9 @@ class Run:
         self._window, self.steps = AccumulationWindow(continuous), StepQueue(ranks, safeguard)
         self._reports = Reports(settings, state, destinations, ranks, safeguard)
         self._console, self._examiner = self._reports.console, self._reports.examiner
-        self._reader, self._describer = BatchReader(settings, safeguard, self._console.say), InputDescriber()
+        self._reader = BatchReader(settings, safeguard, self._console.say)
+        vocabularies = {layer.num_embeddings for layer in self._model.modules() if isinstance(layer, nn.Embedding)}
+        self._describer = InputDescriber(self._examiner.context.id_key, vocabularies)
         self.cadence = Cadence(settings.cadence, log_every_n_steps, ranks, self._console.say)
         self.skipper = Skipper(self._model, settings.skip, ranks, safeguard, self._console.say)
         self._current: tuple[Session, MicroBatch] | None = None
@@ -92,7 +94,7 @@ class Run:
         self._reductions = ReductionReader(safeguard.warn)
         #: Whether steps have several micro-batches or ranks of coupled examples, whose own norms the noise scale needs.
         self._compares_batches = False
-        self._is_empty = self._has_failed = self._has_found_roles = self._has_several_backwards = False
+        self._is_empty = self._has_failed = self._has_several_backwards = False
         #: Whether the next batch's gradient will be backpropagated in pieces.
         self.expects_pieces = False
         self.look_in(self._model)
@@ -157,12 +159,11 @@ class Run:
             )
             kind = PiecewiseSession if self.expects_pieces else Session
             session = kind(self._measured, self._history, described.size, options, tensors, self._window)
-            micro = MicroBatch(session, described, self._note(described, origin), self._examiner)
+            micro = MicroBatch(session, described, self._note(described, origin), self._examiner, self._describer)
             self._window.add(micro, tensors)
             self._current = session, micro
             session.open(described, own)
-            if not self._has_found_roles and session.sees_every_operator:
-                self._has_found_roles = True
+            if self._describer.awaits_roles and session.sees_every_operator:
                 micro.find_roles()
 
     def _note(self, described: Batch, origin: Origin | None) -> BatchNotes:
@@ -170,7 +171,7 @@ class Run:
         with torch_internals.measuring():
             rank = self.ranks.rank if self._reports.names_ranks else None
             ids, is_confirmed, prints = self._reader.identify(described, origin, rank)
-            notes = BatchNotes(ids, is_confirmed, self._describer.describe(described, ids), self.settings.reduction)
+            notes = BatchNotes(ids, is_confirmed, {}, self.settings.reduction, is_described=self._describer.is_due(ids))
             notes.shares_items = origin is not None and origin.shares_items(described)
             if prints is not None:
                 notes.columns["prints"] = prints
@@ -333,9 +334,12 @@ class Run:
         self._reports.add(tables)
         with self.safeguard(TRACK):
             if self._renamings != self._reports.renamings:
-                self._describer, self._renamings, tables = InputDescriber(), self._reports.renamings, []
+                self._describer.forget()
+                self._renamings, tables = self._reports.renamings, []
             for table in tables:
                 self._describer.remember(table)
+            if self._describer.has_other_labels:
+                self._examiner.drop_dataset_names()
         return self._reports.state
 
     def settled(self) -> RunState:
@@ -370,7 +374,7 @@ class Run:
     def restore(self, state: RunState) -> None:
         """Go on from `state`, and forget all that came after it."""
         self.steps.drain()
-        self._describer = InputDescriber()
+        self._describer.forget()
         self._reports.restore(state)
 
     def begin_epoch(self, outline: DatasetOutline, step: int) -> None:

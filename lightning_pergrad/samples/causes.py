@@ -26,14 +26,22 @@ SPOILED = 1000.0
 
 #: A class with fewer members is compared with all samples.
 _FEW = 30
-#: An input is a cause at this oddness, and with a high loss at this.
-_ODD, _SUSPECT = 6.0, 4.0
+#: An input is a cause at this oddness, and at this if its loss brings the evidence against it up to this.
+_ODD, _SUSPECT, _ENOUGH = 6.0, 4.0, 7.0
 #: Lifting a share of the samples past the others can cost any kind of fault at most that share in AUROC.
 _LIFTED = 0.004
 #: They join the top percent of the losses, and from this much evidence on they go beyond it.
 _GROSS = 12.0
-#: A sample is rare from this rarity on, unless more than this share of them are.
-_RARE, _MOST_RARE = 3.0, 0.03
+#: A rare sample has at least this rarity. In logarithms it is this many times as far above the median as the 90th
+#: percentile is, so a set whose rarities have a long tail by nature is held to that.
+_RARE, _RARE_REACH = 3.0, 2.4
+#: Where classes overlap, the model disputes the first share of the labels although they are right. From the second
+#: share on, most disputed labels are wrong. Until then they need these odds, but for the clearest few.
+_DISPUTED, _CLEAR_ODDS, _CLEAREST = (0.025, 0.05), 13.0, 0.008
+#: The share of the samples that a smooth tail of losses may put past the fence for a wrong target.
+_BY_CHANCE = 0.002
+#: The samples of a cause rank within this multiple of their share, from the top tenth down to the top 40%.
+_ROOM, _HIGHEST_FLOOR, _LOWEST_FLOOR = 5, 0.9, 0.6
 
 
 @dataclass(frozen=True)
@@ -141,13 +149,19 @@ class Judge:
         self._sorted = np.sort(errors[~reference.is_empty])
         # On the scale of their square roots, most losses have a tail like a normal one's.
         low, high = self._classes.quantiles(np.sqrt(errors.clip(0)), 0.25, 0.75)
-        self._fences = np.square(high + np.outer([2, 3], np.maximum(high - low, 0.05 * high)))
+        ranges, groups = np.maximum(high - low, 0.05 * high), self._classes.of(reference.labels)
+        reach = _reach_of_tail((np.sqrt(errors.clip(0)) - high[groups]) / ranges[groups])
+        self._fences = np.square(high + np.outer([2, 3, reach], ranges))
+        median, upper = _quantile(reference.rarity, [0.5, 0.9])
+        rare = np.fmax(_RARE, median * (upper / median) ** _RARE_REACH)
         # A small class is rare as a whole, which is nothing against its members.
-        rare = np.fmax(_RARE, _quantile(reference.rarity, 1 - _MOST_RARE))
         self._rare = np.fmax(rare, 2 * self._classes.quantiles(reference.rarity, 0.5)[0])
         self._all_classes = every = _Classes(reference.labels, 1)
         self._sureness = every.means(probs := reference.label_probs[every.rows], np.isfinite(probs))
         self._least_sureness = every.quantiles(reference.label_probs, 0.15)[0]
+        odds = self._odds_against_label(reference)[np.isfinite(reference.label_probs)]
+        needed = np.interp(np.mean(odds > 0) if len(odds) else 0, _DISPUTED, [_CLEAR_ODDS, 0])
+        self._least_odds = min(needed, float(_quantile(odds, 1 - _CLEAREST))) if len(odds) * _CLEAREST > 1 else 0
 
         self._lift = np.fmax(_quantile(errors, 0.99), 1)
         oddness, is_noisy = self._oddness(reference)
@@ -157,33 +171,50 @@ class Judge:
         self._noise_is_hard = bool(is_noisy.sum() >= 4 and np.quantile(ranks[is_noisy], 0.25) > least)
         evidence = self._evidence(reference, oddness)[~(is_noisy & self._noise_is_hard)]
         self._enough = np.append(-np.sort(-evidence), 0)[min(int(_LIFTED * len(errors)), len(evidence))]
+        codes = self._codes(reference, np.zeros(len(errors), bool))
+        shares = np.bincount(codes, minlength=len(CAUSES)) / max(len(codes), 1)
+        shares[CAUSES.index("duplicate")] = 0.05  # Copies are sought later, and say nothing of either sample.
+        self._floors = _quantile(errors, np.clip(1 - _ROOM * shares, _LOWEST_FLOOR, _HIGHEST_FLOOR).tolist())
 
     @np.errstate(all="ignore")
     def __call__(self, samples: Means, has_copy: Array) -> Verdicts:
-        errors, groups, (oddness, is_noisy) = samples.errors, self._classes.of(samples.labels), self._oddness(samples)
-        evidence, is_noisy = self._evidence(samples, oddness), is_noisy & self._noise_is_hard
-        lifts = np.select([is_noisy, evidence > self._enough], [1, np.maximum(1, evidence / _GROSS)]) * self._lift
-        is_high, is_far = errors > self._fences[:, groups]
+        (oddness, is_noisy), codes = self._oddness(samples), self._codes(samples, has_copy)
+        errors, evidence = samples.errors, self._evidence(samples, oddness)
+        is_lifted = [is_noisy & self._noise_is_hard, evidence > self._enough]
+        lifts = np.select(is_lifted, [1, np.maximum(1, evidence / _GROSS)]) * self._lift
+        scores = np.where(lifts, np.hypot(errors.clip(0), lifts), errors)
+        # Those that are raised to a floor keep their order.
+        floors = self._floors[codes] + 1e-3 * (1 + self._ranks(samples))
+        return Verdicts(np.where(codes > 0, np.fmax(scores, floors), scores), codes, oddness)
+
+    def _codes(self, samples: Means, has_copy: Array) -> Array:
+        (oddness, is_noisy), groups = self._oddness(samples), self._classes.of(samples.labels)
+        evidence, (is_high, _, is_far) = self._evidence(samples, oddness), samples.errors > self._fences[:, groups]
         is_voted, is_outvoted = np.isfinite(samples.label_probs), samples.rival_probs > samples.label_probs
+        is_mislabelled = self._odds_against_label(samples) > self._least_odds
         found = {
             "empty": samples.is_empty,
-            "input": (oddness > _ODD) | ((oddness > _SUSPECT) & (evidence > 0)) | is_noisy,
-            "label": np.where(is_voted, self._is_mislabelled(samples, is_far), is_far & self._supervised),
+            "input": (oddness > _ODD) | (oddness > _SUSPECT) & (evidence > _ENOUGH) | is_noisy & self._noise_is_hard,
+            "label": np.where(is_voted, is_mislabelled, is_far & self._supervised),
             "duplicate": has_copy,
             "hard": is_high & (is_outvoted | ~is_voted) | (samples.flags > 0) & (evidence > 0),
             "rare": samples.rarity > self._rare[groups],
         }
-        codes = np.select(list(found.values()), list(map(CAUSES.index, found))).astype(np.int8)
-        return Verdicts(np.where(lifts, np.hypot(errors.clip(0), lifts), errors), codes, oddness)
+        return np.select(list(found.values()), list(map(CAUSES.index, found))).astype(np.int8)
 
-    def _is_mislabelled(self, samples: Means, is_far: Array) -> Array:
-        """Each probability is held against those of its class's own members, as a small class's are all low."""
+    def _odds_against_label(self, samples: Means) -> Array:
+        """The rival's probability over the label's, or zero if the model does not dispute the label.
+
+        Each probability is held against those of its class's own members, as a small class's are all low.
+        """
         own, rival = samples.label_probs, samples.rival_probs
         own_class, rival_class = self._all_classes.of(samples.labels), self._all_classes.of(samples.rivals)
         as_own, as_rival = own / self._sureness[own_class], rival / self._sureness[rival_class]
         passes_for_rival = (rival >= self._least_sureness[rival_class]) & (as_own < 0.6)
         is_clear = (rival > 4.5 * own) & (passes_for_rival | (as_rival > 7 * as_own))
-        return np.asarray((as_rival > 0.5) & (is_clear | (is_far & (rival > 2 * own))))
+        is_far = samples.errors > self._fences[1, self._classes.of(samples.labels)]
+        is_disputed = (as_rival > 0.5) & (is_clear | (is_far & (rival > 2 * own)))
+        return np.where(is_disputed, np.minimum(rival / own, SPOILED), 0)
 
     def _oddness(self, samples: Means) -> tuple[Array, Array]:
         """How odd each input is, and whether it is so for being far rougher than the rest."""
@@ -203,6 +234,26 @@ class Judge:
         evidence = oddness + _SUSPECT * (samples.flags > 0)
         total = evidence - np.log1p(-self._ranks(samples))
         return np.where((evidence >= _SUSPECT) & (total > _ODD) & ~samples.is_empty, total, 0)
+
+
+def with_ordinary_blank(causes: Array, errors: Array, oddness: Array) -> Array:
+    """Format 1 gave every sample a cause. It is kept only where today's cut-offs bear it out."""
+    low, high = _quantile(np.sqrt(errors.clip(0)), [0.25, 0.75])
+    holds = np.where(causes == "input", oddness > _ODD, errors > max(1, (high + 3 * (high - low)) ** 2))
+    return np.where(holds, causes, "")
+
+
+def _reach_of_tail(excesses: Array) -> float:
+    """How many interquartile ranges past the upper quartile an ordinary loss may be: three, or more in a long tail.
+
+    The tail is taken to thin out as it does from the second range to the third. Wrong targets lie further out.
+    """
+    second, third = np.histogram(excesses[np.isfinite(excesses)], [1, 2, 3])[0]
+    if third < 5:
+        return 3.0
+    decay = min(third / (second + 1), 0.6)
+    beyond = third / len(excesses) * decay / (1 - decay)
+    return float(3 + max(0, np.log(_BY_CHANCE / beyond) / np.log(decay)))
 
 
 def _quantile(values: Array, shares: float | list[float]) -> Array:

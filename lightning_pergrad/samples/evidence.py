@@ -64,6 +64,7 @@ class Examiner:
         self, context: PreviewContext, preview: Callable[[Any], Any] | bool | None, safeguard: Safeguard
     ) -> None:
         self.context, self._safeguard = context, safeguard
+        self._are_dataset_names = False
         self._custom = preview if callable(preview) else None
         self.store = None if preview is False else ExcerptStore()
         #: The samples that lack a preview, and are to be kept from any batch that has them.
@@ -76,7 +77,13 @@ class Examiner:
         with self._safeguard("look for a tokenizer"):
             if self.context.decoder.tokenizer is None:
                 self.context.decoder = Decoder(vocabulary.tokenizer_in(holders))
-            self.context.class_names = self.context.class_names or vocabulary.class_names_in(holders)
+            if self.context.class_names is None:
+                self.context.class_names, self._are_dataset_names = vocabulary.class_names_in(holders)
+
+    def drop_dataset_names(self) -> None:
+        """The loss's classes are not numbered as the dataset's are."""
+        if self._are_dataset_names:
+            self.context.class_names = None
 
     def keep(
         self, batch: Batch, result: BatchResult, columns: dict[str, Tensor], ids: Tensor | list[str] | None

@@ -1,121 +1,109 @@
 """Each sample's latest sketches, and the search among them for near copies and for similar samples."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from lightning_pergrad.backward.sketches import FEATURES, INPUTS
 from lightning_pergrad.base.aliases import Array
+from lightning_pergrad.samples.copies import find_copies
 
-#: Only the samples that were seen first are sketched. They take 256 bytes each.
+#: Only the samples that were seen first are sketched. They take 256 bytes each, and 132 more under augmentation.
 LIMIT = 1 << 20
-#: Copies are sought within the leaves of this many random trees. A pair that one tree parts, another keeps together.
-_TREES, _LEAF = 4, 512
-#: A copy is at most this share as far as the `_REFERENCE`-th neighbour.
-_NEAR, _REFERENCE = 0.5, 8
-#: Sketches of equal inputs differ by less than this share of their length.
-_ROUNDING = 2e-6
 _CHUNK, _HALF_MAX = 1 << 13, float(np.finfo(np.float16).max)
 
 
-class Neighbours:
-    """Rows are slots. Zeros stand for a sketch that is missing."""
+class SlotRows:
+    """A row for each slot below `LIMIT`, which is zeros until it is written. Room is made only then."""
 
-    def __init__(self) -> None:
-        self._inputs: Array = np.zeros((0, INPUTS), np.float32)
-        self._features: Array = np.zeros((0, FEATURES), np.float16)
-        self._count = 0
+    def __init__(self, width: int, dtype: type) -> None:
+        self._values: Array = np.zeros((0, width), dtype)
 
-    def put(self, slots: Array, inputs: Array, features: Array) -> None:
-        """A sketch that is not finite leaves the one before in place."""
-        has_input, has_features = (np.isfinite(np.einsum("ij->i", x)) & (slots < LIMIT) for x in (inputs, features))
-        if has_input.any() or has_features.any():
-            self._make_room(int(slots[has_input | has_features].max()) + 1)
-            self._inputs[slots[has_input]] = inputs[has_input]
-            # NumPy is slow to round to half precision.
-            halves = torch.from_numpy(features[has_features]).clamp_(-_HALF_MAX, _HALF_MAX).half()
-            self._features[slots[has_features]] = halves.numpy()
+    def read(self, count: int) -> Array:
+        """The first `count` rows."""
+        if not len(self._values):
+            return np.broadcast_to(np.zeros((), self._values.dtype), (count, self._values.shape[1]))
+        return self._with_room(count)[:count]
 
-    def _make_room(self, count: int) -> None:
-        """Sizes are a factor of four apart, so that the old and the new together stay under 300 MB."""
-        self._count = max(self._count, count)
-        if count > len(self._inputs):
+    def at(self, slots: Array) -> Array:
+        rows, is_inside = np.zeros((len(slots), self._values.shape[1]), self._values.dtype), slots < len(self._values)
+        rows[is_inside] = self._values[slots[is_inside]]
+        return rows
+
+    def write(self, slots: Array, rows: Array) -> None:
+        if len(slots):
+            self._with_room(int(slots.max()) + 1)[slots] = rows
+
+    def _with_room(self, count: int) -> Array:
+        """Sizes are a factor of four apart, so that the old and the new together take little more than the new."""
+        if count > len(self._values):
             size = next(size for shift in range(10, -1, -2) if (size := LIMIT >> shift) >= count)
-            self._inputs = _lengthened(self._inputs, size)
-            self._features = _lengthened(self._features, size)
+            old, self._values = self._values, np.zeros((size, self._values.shape[1]), self._values.dtype)
+            self._values[: len(old)] = old
+        return self._values
 
     def keep(self, slots: Array) -> None:
         """These slots, in rising order, become the first."""
-        slots = slots[slots < self._count]
-        for table in (self._inputs, self._features):
-            for start in range(0, len(slots), _CHUNK):
-                moved = slots[start : start + _CHUNK]
-                table[start : start + len(moved)] = table[moved]
-            table[len(slots) : self._count] = 0
-        self._count = len(slots)
+        slots = slots[slots < len(self._values)]
+        for start in range(0, len(slots), _CHUNK):
+            moved = slots[start : start + _CHUNK]
+            self._values[start : start + len(moved)] = self._values[moved]
+        self._values[len(slots) :] = 0
+
+
+class Neighbours:
+    """Zeros stand for a sketch that is missing."""
+
+    def __init__(self) -> None:
+        self._inputs, self._keys = SlotRows(INPUTS, np.float32), SlotRows(1, np.float32)
+        self._features = SlotRows(FEATURES, np.float16)
+        #: The sum of the sketches of a sample's augmented views, and then their number.
+        self._views = SlotRows(INPUTS + 1, np.float32)
+        self._count = 0
+
+    def put(self, slots: Array, inputs: Array, keys: Array, views: Array, features: Array) -> None:
+        """A sketch that is not finite leaves the one before in place."""
+        has_input, has_key, has_view, has_features = (
+            np.isfinite(np.einsum("ij->i", each)) & (slots < LIMIT) for each in (inputs, keys[:, None], views, features)
+        )
+        self._count = max(self._count, int(slots[has_input | has_view | has_features].max(initial=-1)) + 1)
+        self._inputs.write(slots[has_input], inputs[has_input])
+        self._keys.write(slots[has_key], keys[has_key, None])
+        counted = np.column_stack([views[has_view], np.ones(has_view.sum())])
+        self._views.write(slots[has_view], self._views.at(slots[has_view]) + counted)
+        # NumPy is slow to round to half precision.
+        halves = torch.from_numpy(features[has_features]).clamp_(-_HALF_MAX, _HALF_MAX).half()
+        self._features.write(slots[has_features], halves.numpy())
+
+    def keep(self, slots: Array) -> None:
+        """These slots, in rising order, become the first."""
+        for rows in (self._inputs, self._keys, self._views, self._features):
+            rows.keep(slots)
+        self._count = int(np.count_nonzero(slots < self._count))
 
     def searchable(self) -> Array:
         """The slots whose inputs have a sketch."""
-        return np.flatnonzero(self._inputs[: self._count].any(1))
+        return np.flatnonzero(self._inputs.read(self._count).any(1))
 
     def copies(self) -> Array:
         """For each slot that of a near copy, or -1."""
-        slots, copies = self.searchable(), np.full(self._count, -1, np.int32)
-        if len(slots) < 2:
-            return copies
-        nearest, (first, middle, last) = self._search(slots)
-        # A few values that most samples share, such as one-hot labels, are not what tells the samples apart.
-        if len(slots) > _REFERENCE and not np.median(last) > 0:
-            some = self._inputs[slots[:: 1 + len(slots) // _CHUNK]]
-            if np.linalg.matrix_rank(some) < some.shape[1]:
-                return copies
-        near = first == 0
-        if np.count_nonzero(last) > 2 * _REFERENCE:
-            # In d dimensions, chance puts a neighbour within t of the k-th about k·tᵈ of the time, and the ratio of
-            # any two neighbours' distances tells d (Facco et al. 2017). Chance may name about half a sample in all.
-            halving = float(np.median(middle[last > 0] / last[last > 0]))
-            share = min(_NEAR, halving ** np.log2(2 * _REFERENCE * len(slots)))
-            # One of many copies has only copies for neighbours, so no neighbourhood counts as unusually small.
-            # Two inputs that are both next to nothing, such as very short texts, are near without being alike.
-            lengths = np.sqrt(np.einsum("ij,ij->i", self._inputs[: self._count], self._inputs[: self._count]))[slots]
-            near |= first < np.minimum(share * np.maximum(last, np.quantile(last, 0.1)), lengths * 2 / 3)
-        copies[nearest[near]] = slots[near]
-        copies[slots[near]] = nearest[near]
+        copies = np.full(self._count, -1, np.int32)
+
+        def compare(slots: Array, sketches: Array) -> None:
+            found = find_copies(sketches, self._keys.at(slots)[:, 0].astype(float))
+            copies[slots[found >= 0]] = slots[found[found >= 0]]
+
+        views = self._views.read(self._count)
+        viewed, searchable = np.flatnonzero(views[:, -1]), self.searchable()
+        compare(viewed, views[viewed, :-1] / views[viewed, -1:])
+        compare(searchable, self._inputs.read(self._count)[searchable])
         return copies
-
-    def _search(self, slots: Array) -> tuple[Array, Array]:
-        """Each one's nearest, and the distances to that, to the middle neighbour and to the reference."""
-        nearest, distances = np.zeros(len(slots), np.int32), np.full((3, len(slots)), np.inf, np.float32)
-        trees, random = _TREES if len(slots) > _LEAF else 1, np.random.default_rng(0)
-        with tqdm(desc="pergrad: comparing samples", total=trees * len(slots), delay=2, unit_scale=True) as progress:
-            for _ in range(trees):
-                for leaf in self._leaves(slots, np.arange(len(slots), dtype=np.int32), random):
-                    others, found = _nearest(self._inputs[slots[leaf]])
-                    nearest[leaf] = np.where(found[0] < distances[0, leaf], slots[leaf[others]], nearest[leaf])
-                    distances[:, leaf] = np.minimum(distances[:, leaf], found)
-                    progress.update(len(leaf))
-        return nearest, distances
-
-    def _leaves(self, slots: Array, members: Array, random: np.random.Generator) -> Iterator[Array]:
-        if len(members) <= _LEAF:
-            yield members
-            return
-        direction = random.standard_normal(self._inputs.shape[1], np.float32)
-        chunks = (slots[members[start : start + _CHUNK]] for start in range(0, len(members), _CHUNK))
-        order = np.concatenate([self._inputs[chunk] @ direction for chunk in chunks]).argpartition(len(members) // 2)
-        halves = np.array_split(members[order], 2)
-        del order
-        for half in halves:
-            yield from self._leaves(slots, half, random)
 
     def similar(self, slots: Array, count: int) -> list[list[tuple[int, float]]]:
         """For each slot, its nearest and their distances. Both sketches count alike, and a random pair is 1 apart."""
         if not len(slots):
             return []
-        tables = [table[: self._count] for table in (self._inputs, self._features)]
+        tables = [self._inputs.read(self._count), self._features.read(self._count)]
         known = np.flatnonzero(tables[0].any(1) | tables[1].any(1))
         asked = slots[np.isin(slots, known)]
         if not len(asked):
@@ -141,24 +129,3 @@ class Neighbours:
             for slot, others, distances in zip(asked.tolist(), places.tolist(), best.tolist(), strict=True)
         }
         return [lists.get(slot, []) for slot in slots.tolist()]
-
-
-def _lengthened(table: Array, size: int) -> Array:
-    longer = np.zeros((size, table.shape[1]), table.dtype)
-    longer[: len(table)] = table
-    return longer
-
-
-def _nearest(points: Array) -> tuple[Array, Array]:
-    """As `Neighbours._search`, among these points alone. Distances within rounding are zero."""
-    centred, count = points - points.mean(0), min(_REFERENCE, len(points) - 1)
-    centred /= np.abs(centred).max() or 1
-    squares = centred @ (-2 * centred.T)
-    squares += np.square(centred).sum(1)
-    np.fill_diagonal(squares, np.inf)
-    # These squares have few digits to spare, so they only choose the neighbours.
-    nearest = squares.argmin(1)
-    least = np.sort(np.partition(squares, count - 1)[:, :count])
-    others = [nearest, *((squares == least[:, [k]]).argmax(1) for k in ((count - 1) // 2, count - 1))]
-    distances = np.linalg.norm((points[others] - points).astype(float), axis=2)
-    return nearest, np.where(distances > _ROUNDING * np.linalg.norm(points.astype(float), axis=1), distances, 0)

@@ -14,6 +14,7 @@ from lightning_pergrad.base.containers import Path, is_graph, nodes_in
 from lightning_pergrad.samples import columns, pictures
 from lightning_pergrad.samples.conversations import Exchange
 from lightning_pergrad.samples.passages import ByPosition, Decoder, exchange_passage, passage
+from lightning_pergrad.samples.field_roles import FieldRoles
 
 _CHARACTERS, _VALUES = 4000, 8
 #: Where the step could not be followed, fields go by the names that are usual for them.
@@ -24,13 +25,6 @@ _STRAY = re.compile(
     r"(?!.*input_ids).*(^|_)(u?ids?|idx|index|indices|weights?|lengths?|lens?|area|iscrowd)"
     r"|.*(attention|padding|loss|observed|pixel|completion)_mask"
 )
-
-
-class FieldRoles(NamedTuple):
-    """The paths of an example's tensors that the model reads, in that order, and of those that only the loss does."""
-
-    inputs: tuple[Path, ...]
-    targets: tuple[Path, ...]
 
 
 @dataclass
@@ -112,7 +106,7 @@ class _Fields:
         self.texts = {path: node for path, node in nodes.items() if isinstance(node, str) and node != seen.sample}
         numbers = {path: _as_tensor(node) for path, node in nodes.items()}
         self.tensors = {path: tensor for path, tensor in numbers.items() if tensor is not None}
-        inputs, targets = self._roles()
+        inputs, targets, *_ = self._roles()
         self.inputs = {path: self.tensors[path] for path in inputs}
         self.targets = {path: self.tensors[path] for path in targets}
         self.path: Path = next(iter(self.inputs), ())

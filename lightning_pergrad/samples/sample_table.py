@@ -75,13 +75,14 @@ class SampleTable:
             self._drop_half()
         self._supervised |= any(facts.is_supervised for facts in table.facts)
         visits, examples = self._visits(table, is_usable, flagged, is_ruined), table.examples
-        inputs, features, is_counted = examples.input_sketches, examples.features, visits.pop("counted")
-        if not is_counted.all():
-            visits, inputs, features = _at(visits, is_counted), inputs[is_counted], features[is_counted]
-        visits["slot"] = self._index.take(visits.pop("id"))
+        is_counted = visits.pop("counted")
+        rows = slice(None) if is_counted.all() else is_counted
+        visits, features = _at(visits, rows), examples.features[rows]
+        slots = visits["slot"] = self._index.take(visits.pop("id"))
         visits["rarity"] = self._usual[table.optimizer].features.rarity(features)
-        self._neighbours.put(visits["slot"], inputs, features)
-        self._copies, self._unjudged = None, self._unjudged + len(inputs)
+        sketches = examples.input_sketches[rows], examples.input_keys[rows], examples.view_sketches[rows]
+        self._neighbours.put(slots, *sketches, features)
+        self._copies, self._unjudged = None, self._unjudged + len(slots)
         for rows in _in_rounds(visits["slot"]):
             own = _at(visits, rows)
             slots = own["slot"]
@@ -136,7 +137,7 @@ class SampleTable:
             "roughness": examples.roughness,
             "cross_roughness": examples.cross_roughness,
             # Text has about as many different pairs of tokens as it has targets, or more. A repeated phrase has few.
-            "variety": np.minimum(examples.pairs / examples.targets, 1),
+            "variety": examples.norms * np.nan,
             "label": examples.labels,
             "label_prob": examples.label_probs,
             "rival": examples.rivals,
@@ -363,7 +364,7 @@ def _looked_up(base_indices: Array, ids: Array) -> Array:
     return np.where(places < 0, -1, base_indices[places])
 
 
-def _at(columns: dict[str, Array], rows: Array) -> dict[str, Array]:
+def _at(columns: dict[str, Array], rows: Array | slice) -> dict[str, Array]:
     return {name: values[rows] for name, values in columns.items()}
 
 

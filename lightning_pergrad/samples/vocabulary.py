@@ -65,8 +65,8 @@ def tokenizer_in(holders: Iterable[Any]) -> Any:
     return next((each for each in decoders if any(hasattr(each, name) for name in sizes)), None)
 
 
-def class_names_in(holders: Iterable[Any]) -> list[str] | None:
-    """From a model's `id2label`, a dataset's `classes`, or the names of its label's feature."""
+def class_names_in(holders: Iterable[Any]) -> tuple[list[str] | None, bool]:
+    """From a model's `id2label`, or a dataset's `classes` or label feature. Then whether they are a dataset's."""
     for each in _reached(holders):
         names = _attribute(each, "id2label")
         if isinstance(names, Mapping) and names.get(0) != "LABEL_0":
@@ -76,8 +76,8 @@ def class_names_in(holders: Iterable[Any]) -> list[str] | None:
         else:  # A transform of the targets may number the classes anew.
             names = None if _attribute(each, "target_transform") else _attribute(each, "classes")
         if names is not None and _are_names(names):
-            return list(names)
-    return None
+            return list(names), _attribute(each, "id2label") is None
+    return None, False
 
 
 def _reached(holders: Iterable[Any]) -> Iterator[Any]:

@@ -111,7 +111,7 @@ class BlowUpWatch:
 
     def culprits(self) -> set[tuple[int, int]]:
         """The step and position of the example that began the latest blow-up, and of one that may begin the next."""
-        leads = [self._lead, self._episode and self._episode.lead]
+        leads = [self._lead, None if self._episode is None else self._episode.lead]
         found = {(lead.step, lead.position) for lead in leads if lead is not None}
         if self.latest is not None:
             found.add((self.latest["step"], self.latest["position"]))

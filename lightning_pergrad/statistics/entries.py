@@ -20,7 +20,7 @@ from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.engine.grad_hooks import GradHooks
 from lightning_pergrad.engine.result import BatchResult, Coupling
 from lightning_pergrad.plan.pooling import Pooling
-from lightning_pergrad.plan.terms import Remainder
+from lightning_pergrad.plan.terms import LossKind, Remainder
 from lightning_pergrad.statistics.coverage import Coverage, Layers, Names, extent_of
 from lightning_pergrad.statistics.ledger import Ledger, Span
 from lightning_pergrad.tracing.attention import ACROSS
@@ -49,6 +49,12 @@ class BatchNotes:
     is_supervised: bool = False
     #: Whether several of its examples came from one item of the loader, as the crops of a scan do.
     shares_items: bool = False
+    #: Whether the model reads tokens, and whether its predictions depend on their labels, if that is known.
+    reads_tokens: bool = True
+    sees_label: bool | None = None
+    #: More such columns, which describe the examples' data, and whether they do so in full.
+    description: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    is_described: bool = False
     #: The examples that may be shown later, and with `save_batches` a copy of the whole batch.
     excerpt: Any = None
     copy: Any = None
@@ -77,6 +83,7 @@ class BatchEntry(NamedTuple):
     #: Why the graph did not give the examples' losses.
     unread: Reason | None
     classes: int
+    is_preference: bool
 
     @classmethod
     def of(cls, result: BatchResult, notes: BatchNotes, ledger: Ledger) -> "BatchEntry":
@@ -98,7 +105,10 @@ class BatchEntry(NamedTuple):
             "top_log_probs": losses.top_log_probs,
             "ids": ids if isinstance(ids, Tensor) else None,
             **notes.columns,
+            **notes.description,
         }
+        if losses.kind is LossKind.ADJUSTED if notes.sees_label is None else notes.sees_label:
+            del tensors["label_losses"], tensors["top_classes"], tensors["top_log_probs"]
         for number, count in enumerate(result.coupling.counts):
             tensors[f"count {number}"] = count
         for number, findings in enumerate(result.findings):
@@ -110,7 +120,7 @@ class BatchEntry(NamedTuple):
             size=result.size,
             names=result.names,
             spans=ledger.write(tensors),
-            notes=dataclasses.replace(notes, ids=ids if isinstance(ids, list) else None, columns={}),
+            notes=dataclasses.replace(notes, ids=ids if isinstance(ids, list) else None, columns={}, description={}),
             uncovered=result.uncovered,
             slow=result.slow,
             findings=result.findings,
@@ -120,7 +130,8 @@ class BatchEntry(NamedTuple):
             remainder=losses.remainder,
             pooling=losses.pooling._replace(divisions=max(0, losses.pooling.divisions - bool(notes.divisor))),
             unread=losses.unreadable or (None if is_read else _UNSEEN),
-            classes=losses.classes,
+            classes=losses.classes if notes.reads_tokens else 0,
+            is_preference=losses.kind is LossKind.PREFERENCE,
         )
 
     def imbalance(self) -> float:

@@ -12,6 +12,9 @@ from lightning_pergrad.statistics.entries import BatchEntry
 from lightning_pergrad.statistics.segments import Segments
 from lightning_pergrad.statistics.step_rows import RawColumns
 
+#: A binary target that is further from 0 and 1 is a probability, and no class.
+_SMOOTHING = 0.2 + 1e-3
+
 
 class Losses(NamedTuple):
     #: The example's loss in the units of its norm, and the same for each of its targets.
@@ -75,9 +78,9 @@ def terms_on_device(batch: BatchEntry, scale: Tensor) -> Tensor:
 
 
 def predictions_of(raw: RawColumns) -> Predictions:
-    labels, is_binary, probs = raw.labels, raw.is_binary > 0, np.exp(-raw.label_losses)
+    labels, is_binary, probs = np.abs(raw.labels.round()), raw.is_binary > 0, np.exp(-raw.label_losses)
     agrees = raw.first_class == labels
     rivals = np.where(is_binary, 1 - labels + 0 * probs, np.where(agrees, raw.second_class, raw.first_class))
     rival_probs = np.where(is_binary, 1 - probs, np.exp(np.where(agrees, raw.second_log_prob, raw.first_log_prob)))
-    is_known = np.where(is_binary, (labels == 0) | (labels == 1), labels >= 0)  # A binary target may be soft.
+    is_known = (raw.labels >= 0) & (np.abs(raw.labels - labels) <= _SMOOTHING) & ~(is_binary & (labels > 1))
     return Predictions(*np.where(is_known, [labels, probs, rivals, rival_probs], np.nan))

@@ -3,16 +3,19 @@
 This runs for each step, so it only copies, and adds up over parameters. The arithmetic is in `step_table`.
 """
 
+from lightning_pergrad.batch.fingerprints import PRINT_WIDTH
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from lightning_pergrad.backward.sketches import FEATURES, INPUTS
 from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.reasons import Reason
 from lightning_pergrad.statistics.coverage import Layers, Names
 from lightning_pergrad.statistics.entries import BatchEntry, StepEntry
+from lightning_pergrad.statistics.example_texts import Text, texts_of
 
 
 class RawColumns(NamedTuple):
@@ -41,14 +44,20 @@ class RawColumns(NamedTuple):
     #: 1 or 0: whether the user `recorded` its loss, and whether its label is a binary loss's.
     is_recorded: Array
     is_binary: Array
+    #: 1 or 0: whether its loss is that of a preference, and whether it was described in full.
+    is_preference: Array
+    is_described: Array
     #: See `samples.inputs`.
     levels: Array
     roughness: Array
     cross_roughness: Array
-    pairs: Array
+    input_keys: Array
+    given: Array
 
 
 _COLUMNS = {name: number for number, name in enumerate(RawColumns._fields)}
+#: The columns that have a vector for each example, with its length.
+VECTORS = {"input_sketches": INPUTS, "view_sketches": INPUTS, "features": FEATURES, "prints": PRINT_WIDTH}
 
 
 class LayerSums(NamedTuple):
@@ -75,12 +84,11 @@ class StepRow(NamedTuple):
     #: `RawColumns` and `LayerSums`, each as one matrix.
     examples: Array
     layers: Array
-    #: For each micro-batch: its examples, the imbalance of their targets, and its two sketches.
+    #: For each micro-batch: its examples, the imbalance of their targets, the `VECTORS` that it has, and its texts.
     sizes: list[int]
     imbalances: list[float]
-    sketches: list[tuple[Array | None, Array | None]]
-    #: And its items' fingerprints.
-    prints: list[Array | None]
+    vectors: list[dict[str, Array]]
+    texts: list[list[Text] | None]
     #: The number of elements in the parameters that have a gradient.
     elements: int
     uncovered: Mapping[str, Reason]
@@ -137,8 +145,8 @@ def read_row(entry: StepEntry, uncovered: Mapping[str, Reason]) -> StepRow:
         layers=by_layer,
         sizes=[batch.size for batch in counted],
         imbalances=[batch.imbalance() for batch in counted],
-        sketches=[(_optional(batch, "input_sketch"), _optional(batch, "features")) for batch in counted],
-        prints=[_optional(batch, "prints") for batch in counted],
+        vectors=[{name: batch.spans[name].array() for name in batch.spans.keys() & VECTORS} for batch in counted],
+        texts=[texts_of(batch) for batch in counted],
         elements=elements,
         uncovered=uncovered,
         slow=entry.slow(),
@@ -173,6 +181,7 @@ def _columns(batch: BatchEntry, start: int, scale: float, loss_scale: float) -> 
     values |= {name: spans[name].array() for name in spans.keys() & _COLUMNS}
     values |= {"position": np.arange(start, start + batch.size), "scale": scale, "is_recorded": "recorded" in spans}
     values["is_binary"] = "labels" in values and values["labels"].dtype.kind == "f"
+    values |= {"is_preference": batch.is_preference, "is_described": batch.notes.is_described}
     is_scaled_up = batch.dtype == torch.float16 and batch.notes.factor * loss_scale > 1
     values["may_overflow"] = is_scaled_up and np.isfinite(values.get("total", np.nan))
     if "top_classes" in spans:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_pergrad.backward.sketches import FEATURES, INPUTS
 from lightning_pergrad.base.aliases import Array, SampleId
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.batch.fingerprints import PRINT_WIDTH
@@ -20,10 +19,12 @@ from lightning_pergrad.statistics import moments, scatter
 from lightning_pergrad.statistics.coverage import Coverage, Layers
 from lightning_pergrad.statistics.entries import StepEntry
 from lightning_pergrad.statistics.example_losses import losses_of, predictions_of, tolerance
+from lightning_pergrad.statistics.example_texts import Text
 from lightning_pergrad.statistics.segments import Segments
-from lightning_pergrad.statistics.step_rows import LayerSums, RawColumns, StepRow, coarsest, joined_ids
+from lightning_pergrad.statistics.step_rows import VECTORS, LayerSums, RawColumns, StepRow, coarsest, joined_ids
 
 _WRONG_SUM = Reason(Cause.LOSS_UNREAD, "the examples' terms do not add up to it")
+_DESCRIPTIONS = ("is_described", "levels", "roughness", "cross_roughness", "input_keys", "given")
 
 
 class JoinedStep(NamedTuple):
@@ -91,13 +92,20 @@ class ExampleColumns:
     label_probs: Array
     rivals: Array
     rival_probs: Array
+    #: Under a preference loss, the log of the odds that the model gives to the chosen side.
+    preferences: Array
     #: See `samples.inputs`.
+    is_described: Array
     levels: Array
     roughness: Array
     cross_roughness: Array
-    pairs: Array
-    #: Sketches of its input, and of the last layer's.
+    input_keys: Array
+    given: Array
     input_sketches: Array
+    view_sketches: Array
+    #: A `Text`, or `None`.
+    texts: Array
+    #: A sketch of the last layer's input.
     features: Array
 
 
@@ -188,19 +196,16 @@ def build_table(joined: Sequence[JoinedStep]) -> StepTable:
         positions=raw.position.astype(int),
         ids=_counted_ids(joined, ids, steps, raw.position),
         ranks=np.repeat([rank for step in joined for rank in step.ranks], [sum(row.sizes) for row in rows]),
-        prints=_sketches([each for row in rows for each in row.prints], of_batches, PRINT_WIDTH),
         norms=norms,
         weights=weights,
         terms=terms,
         losses=per_target,
         targets=raw.targets,
         **predictions_of(raw)._asdict(),
-        levels=raw.levels,
-        roughness=raw.roughness,
-        cross_roughness=raw.cross_roughness,
-        pairs=raw.pairs,
-        input_sketches=_sketches([each for row in rows for each, _ in row.sketches], of_batches, INPUTS),
-        features=_sketches([each for row in rows for _, each in row.sketches], of_batches, FEATURES),
+        preferences=np.where((raw.is_preference > 0) & (raw.targets == 1), -np.log(np.expm1(per_target)), np.nan),
+        texts=_texts([each for row in rows for each in row.texts], of_batches),
+        **{name: getattr(raw, name) for name in _DESCRIPTIONS},
+        **{name: _vectors(name, [each for row in rows for each in row.vectors], of_batches) for name in VECTORS},
     )
     is_spoiled = ~(steps.all(np.isfinite(norms)) & np.isfinite(of_mean[:, :-1]).all(1))
     return StepTable(
@@ -286,11 +291,21 @@ def _counted_ids(joined: Sequence[JoinedStep], ids: Sequence[Array | None], step
     return np.asarray(np.concatenate(pieces)[steps.spread(sizes.cumsum() - sizes) + positions.astype(int)])
 
 
-def _sketches(pieces: Sequence[Array | None], batches: Segments, width: int) -> Array:
-    sketches = np.empty((batches.sizes.sum(), width), np.float32)
+def _vectors(name: str, pieces: Sequence[dict[str, Array]], batches: Segments) -> Array:
+    unknown = np.broadcast_to(np.float32(np.nan), (batches.sizes.sum(), VECTORS[name]))
+    known = [(rows, piece[name]) for rows, piece in zip(batches.slices, pieces, strict=True) if name in piece]
+    vectors = unknown.copy() if known else unknown
+    for rows, values in known:
+        vectors[rows] = values
+    return vectors
+
+
+def _texts(pieces: Sequence[list[Text] | None], batches: Segments) -> Array:
+    texts = np.full(batches.sizes.sum(), None, object)
     for rows, piece in zip(batches.slices, pieces, strict=True):
-        sketches[rows] = np.nan if piece is None else piece
-    return sketches
+        if piece is not None:
+            texts[rows] = np.fromiter(piece, object)
+    return texts
 
 
 def _facts(

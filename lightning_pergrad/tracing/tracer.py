@@ -118,7 +118,7 @@ class Tracer(TorchDispatchMode):
         self.counts: list[Count] = []
         self.addends = Addends()
         self.sites: Sites | None = None
-        self.listener: Callable[[list[Tensor], list[Any]], None] | None = None
+        self.listener: Callable[[str, list[Tensor], list[Any]], None] | None = None
         self._replayer: Replayer | None = None
         self._unowned_reads: dict[int, list[Call]] = {}
         self._input_hooks: dict[int, Any] = {}
@@ -292,7 +292,7 @@ class Tracer(TorchDispatchMode):
             if func is _aten.detach.default and not tensors[0].requires_grad and has_storage(tensors[0]):
                 self.labels.numpy_writes.watch(tensors[0])
         if self.listener is not None:
-            self.listener(tensors, results)
+            self.listener(operator_name(func), tensors, results)
         return result
 
     def _anchor_latent(self, data: Tensor, weight: Tensor) -> None:

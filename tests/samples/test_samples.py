@@ -297,8 +297,9 @@ def test_a_sample_s_sums_take_under_40_bytes_and_ranking_reads_them_in_chunks():
 def test_a_million_sketches_take_under_300_mb():
     def fill():
         store, sketches = neighbours.Neighbours(), np.ones((1 << 12, 96), np.float32)
+        unknown = np.full((1 << 12, 32), np.nan, np.float32)
         for slots in np.arange(neighbours.LIMIT + (1 << 12), dtype=np.int32).reshape(-1, 1 << 12):
-            store.put(slots, sketches[:, :32], sketches[:, 32:])
+            store.put(slots, sketches[:, :32], unknown[:, 0], unknown, sketches[:, 32:])
 
     assert 260 < peak_megabytes(fill) < 310
 
