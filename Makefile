@@ -25,7 +25,7 @@ endef
 install_browser = command -v chromium || (apt-get update -qq && apt-get install -qq --yes chromium) \
 	|| $(@D)/bin/playwright install chromium
 
-.PHONY: demo test test-newest test-oldest lint install-check gpu-check
+.PHONY: demo test test-newest test-oldest test-deepspeed lint install-check gpu-check
 
 demo: .venv/installed
 	$(BIN)/pergrad demo
@@ -38,6 +38,9 @@ test-newest: $(if $(filter file,$(origin NEWEST)),.venv-newest/dev)
 
 test-oldest: $(if $(filter file,$(origin OLDEST)),.venv-oldest/dev)
 	$(call run_tests,$(OLDEST))
+
+test-deepspeed: .venv-deepspeed/installed
+	PYTHONPATH="$(CURDIR)/.venv-deepspeed" $(BIN)/python -m pytest tests/integration/test_sharded.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -60,6 +63,12 @@ install-check: .venv/dev
 .venv/dev: .venv/installed
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
 	$(install_browser)
+	touch $@
+
+# It has a folder of its own, since accelerate would import it in every test.
+.venv-deepspeed/installed: .venv/dev
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) 'deepspeed==0.20.*' \
+		einops hjson msgpack ninja py-cpuinfo
 	touch $@
 
 .venv-%/dev: pyproject.toml

@@ -44,8 +44,8 @@ class Monitor(Queries):
     ```
 
     Args:
-        model: The model as it is trained, with its DDP or Fabric wrapper. With two optimizers, give each network
-            a monitor of its own.
+        model: The model as it is trained, with its DDP, DeepSpeed or Fabric wrapper. With two optimizers, give each
+            network a monitor of its own.
         log_dir: Where TensorBoard's events and the `pergrad` folder go, which may be a URL. By default that is the
             run's folder under the `loggers`, and without those nothing is written.
         log_every_n_steps: How often results are brought to the host and written.
@@ -54,6 +54,9 @@ class Monitor(Queries):
 
     The other arguments are those of `PerGradCallback`.
     """
+
+    #: Whether the loop is known to zero the gradients after each step, and at no other time.
+    _is_automatic = False
 
     def __init__(
         self,
@@ -92,12 +95,14 @@ class Monitor(Queries):
         self._capturing = self._committed = False
         ranks = Ranks(alone=not distributed)
         to = self._destinations(log_dir, name, ranks)
-        self._run = Run(model, settings, RunState(), to, ranks, Safeguard(strict), False, log_every_n_steps)
+        self._run = Run(
+            model, settings, RunState(), to, ranks, Safeguard(strict), self._is_automatic, log_every_n_steps
+        )
         #: On every optimizer, from the end of a measured batch until `step`.
         self._hook: RemovableHandle | None = None
         if skip is not None:
             self._run.skipper.last_chance = self._before_optimizer
-        if (obstacle := wrappers.obstacle(model, automatic=False)) is not None:
+        if (obstacle := wrappers.obstacle(model, self._is_automatic)) is not None:
             self._run.cadence.every = 0
             self._run.safeguard.decline(obstacle)
 
@@ -157,9 +162,14 @@ class Monitor(Queries):
         return loss
 
     def step(self) -> None:
-        """Call once for each optimizer step, just before or after it, on every rank."""
+        """Call once for each optimizer step, just before or after it, on every rank.
+
+        Under DeepSpeed it may follow every `engine.step()`, and does nothing while the engine accumulates.
+        """
         run = self._run
         self._unhook()
+        if run.is_accumulating:
+            return
         with run.together():
             try:
                 logs = self._due(self._log_every)

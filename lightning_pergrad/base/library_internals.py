@@ -14,6 +14,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_pergrad.base.deepspeed_internals import is_engine
+
 _OF_A_TRAINER = (
     "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop._should_accumulate",
@@ -95,8 +97,9 @@ def indices_in(fetcher: FrameType | None) -> Any:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The user's own module, from inside the wrappers of Fabric, DDP and `torch.compile`."""
-    for name in ("module",) if isinstance(model, DistributedDataParallel) else ("_forward_module", "_orig_mod"):
+    """The user's own module, from inside the wrappers of Fabric, DDP, DeepSpeed and `torch.compile`."""
+    is_distributed = isinstance(model, DistributedDataParallel) or is_engine(model)
+    for name in ("module",) if is_distributed else ("_forward_module", "_orig_mod"):
         if (inner := model._modules.get(name)) is not None:
             return unwrapped(inner)
     return model

@@ -113,6 +113,7 @@ class Cause(enum.Enum):
     # Why a step has no variance.
     INCOMPLETE = "a part of the step could not be measured, so its examples are missing"
     COMMUNICATION_HOOK = "DDP reduces gradients through a communication hook, so their mean is not known exactly"
+    INEXACT_REDUCTION = "with {}, DeepSpeed may not keep the mean of the ranks' gradients"
     NOT_AVERAGED = ".grad is not the mean of the ranks' gradients when the backward pass ends"
     STRAY = "the gradients held more than the measured backward passes, as when they are not zeroed after a step"
     RANKS_DIFFER = "the ranks' gradients differ after the backward pass, so they were not averaged in it"

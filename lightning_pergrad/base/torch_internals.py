@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
+from lightning_pergrad.base.deepspeed_internals import in_whole_shape, is_partitioned
+
 F = TypeVar("F", bound=Callable[..., Any])
 _PATHS: list[str] = []
 _NODE_ATTRIBUTES = ("_input_metadata", "_sequence_nr", "_saved_self", "_raw_saved_self", "_register_hook_dict")
@@ -183,7 +185,9 @@ def accumulator_of(leaf: Tensor) -> Any:
     if not torch.is_grad_enabled():
         with torch.enable_grad():
             return accumulator_of(leaf)
-    return leaf.view_as(leaf).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    # A new node takes the leaf's shape, and refuses a gradient of any other.
+    with in_whole_shape(leaf) if is_partitioned(leaf) else contextlib.nullcontext():
+        return leaf.view_as(leaf).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
 
 
 def autocast_dtypes() -> tuple[torch.dtype, ...]:

@@ -20,13 +20,19 @@ class GradHooks(enum.IntEnum):
 
 def find_grad_hooks(model: MeasuredModel) -> GradHooks:
     nodes = model.nodes()
-    if any(accumulate_hooks(leaf) or has_foreign_hooks(node.register_hook) for node, (_, leaf) in nodes.items()):
+    if any(_works_on_grad(leaf) or has_foreign_hooks(node.register_hook) for node, (_, leaf) in nodes.items()):
         return GradHooks.ON_GRAD
     if may_reduce():  # Only `.grad` has the other ranks' part, so it must be trusted.
         return GradHooks.NONE
     layers = model.model.modules() if isinstance(model.model, nn.Module) else ()
     on_layers = any(map(has_backward_hooks, layers))
     return GradHooks.NEARBY if on_layers or any(grad_hooks(leaf) for _, leaf in nodes.values()) else GradHooks.NONE
+
+
+def _works_on_grad(leaf: torch.Tensor) -> bool:
+    """DeepSpeed's hooks only take the gradient to where it is reduced."""
+    modules = (getattr(hook, "__module__", None) or "" for hook in (accumulate_hooks(leaf) or {}).values())
+    return not all(module.startswith("deepspeed.") for module in modules)
 
 
 def may_reduce() -> bool:

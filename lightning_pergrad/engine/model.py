@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containers import tensors_in
+from lightning_pergrad.base.deepspeed_internals import is_partitioned
 from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.compiled import dynamo
 from lightning_pergrad.compiled.trial_compile import compiler_fault
@@ -31,6 +32,7 @@ class MeasuredModel:
         #: By `id`.
         self.names = dict(zip(map(id, tensors.values()), tensors, strict=True))
         self._gathered = Gathered(tensors) if any(map(is_sharded, tensors.values())) else None
+        self._is_partitioned = any(map(is_partitioned, tensors.values()))
         self._layers = LayerHooks(model) if self._gathered and isinstance(model, nn.Module) else None
         #: The whole tensors that have stood in for sharded parameters, by the node at which their gradient arrives.
         self.stand_ins: dict[Any, tuple[str, Tensor]] = {}
@@ -44,7 +46,8 @@ class MeasuredModel:
 
     def blocks(self) -> list[Block]:
         """The modules that might run without the guard. A sharded model's need it, to name what is gathered."""
-        return blocks_of(self.model) if self._gathered is None and isinstance(self.model, nn.Module) else []
+        is_whole = self._gathered is None and not self._is_partitioned
+        return blocks_of(self.model) if is_whole and isinstance(self.model, nn.Module) else []
 
     def name_inputs(self, trace: ForwardTrace, on_stand_in: Any, inputs: Sequence[Any]) -> list[str | None]:
         """The names of the parameters among a compiled graph's inputs. The hooks of its layers are not called."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_pergrad.integration.shadows import Shadow
+from lightning_pergrad.base.shadows import Shadow
 from lightning_pergrad.run.run import Run
 
 _EMBED = "embed_minibatch"

@@ -15,11 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import IDENTIFY, MEASURE
 from lightning_pergrad.base.library_internals import accumulates, logging_step
+from lightning_pergrad.base.shadows import Shadow
 from lightning_pergrad.integration import trainers
 from lightning_pergrad.integration.identity import SampleIdTracker
 from lightning_pergrad.integration.outlines import base_indices, outline_of
 from lightning_pergrad.integration.pulls import Pulls, takes_iterator
-from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.output.interval import TAGS, Interval
 from lightning_pergrad.output.reporter import Destinations
 from lightning_pergrad.run.run import Run
@@ -119,6 +119,8 @@ class Driver:
             self._closures += 1
 
     def _collect(self, optimizer: Optimizer, repeated: bool) -> None:
+        if self.run.is_accumulating:
+            return
         self._stepped = True
         if repeated and self.automatic:
             return

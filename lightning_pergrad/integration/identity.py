@@ -11,6 +11,7 @@ import numpy as np
 from lightning_pergrad.base.containers import Path, snapshot
 from lightning_pergrad.base.containment import IDENTIFY, Safeguard
 from lightning_pergrad.base.library_internals import combined_loader
+from lightning_pergrad.base.shadows import Shadow
 from lightning_pergrad.batch.description import Batch, BatchFormat
 from lightning_pergrad.batch.matching import content_id
 from lightning_pergrad.batch.origin import Origin, UnknownIds
@@ -18,7 +19,6 @@ from lightning_pergrad.batch.reading import read_batch
 from lightning_pergrad.compiled.client import GraphHistory
 from lightning_pergrad.compiled.lookout import Lookout
 from lightning_pergrad.integration.loaders import RUNNING, Tapped, tap, why_untapped
-from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.samples.evidence import Reader
 from lightning_pergrad.tracing.layout import FREE
 from lightning_pergrad.tracing.owners import NOBODY

@@ -11,7 +11,6 @@ from lightning_pergrad.output.reporter import Destinations
 from lightning_pergrad.run import wrappers
 
 _UNSUPPORTED = {
-    "DeepSpeedStrategy": "DeepSpeed",
     "SingleDeviceXLAStrategy": "XLA",
     "XLAStrategy": "XLA",
 }

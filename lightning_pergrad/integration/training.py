@@ -20,19 +20,19 @@ from lightning_pergrad.backward.options import Reduction
 from lightning_pergrad.base.containment import IDENTIFY, MEASURE, WRITE
 from lightning_pergrad.base.library_internals import GENERATE
 from lightning_pergrad.integration import libraries
+from lightning_pergrad.base.shadows import Shadow
 from lightning_pergrad.integration.accelerated import BatchOrigins
 from lightning_pergrad.integration.outlines import base_indices, outline_of
 from lightning_pergrad.integration.cached_losses import CachedLosses
 from lightning_pergrad.integration.report_to import TrainerBoard, TrainerReporters
 from lightning_pergrad.integration.rollouts import Rollouts
 from lightning_pergrad.integration.row_names import LOST, RowNames
-from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.reporter import Destinations
 from lightning_pergrad.run import reductions
 from lightning_pergrad.samples.evidence import Reader
 
-_SUPPORTED = ("NO", "FSDP", "MULTI_")
+_SUPPORTED = ("NO", "FSDP", "DEEPSPEED", "MULTI_")
 
 
 def obstacle(trainer: Any) -> str | None:
@@ -40,7 +40,7 @@ def obstacle(trainer: Any) -> str | None:
     if trainer is None:
         return "a loop that is not a transformers.Trainer"
     if not (kind := trainer.accelerator.distributed_type.value).startswith(_SUPPORTED):
-        return str(kind).replace("DEEPSPEED", "DeepSpeed")
+        return str(kind)
     if getattr(getattr(trainer.accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
         return "tensor, context or sequence parallelism"
     return None
@@ -48,6 +48,8 @@ def obstacle(trainer: Any) -> str | None:
 
 class Training(Monitor):
     """Counts steps as the Trainer's logs do, from 1."""
+
+    _is_automatic = True
 
     def __init__(
         self, trainer: Any, callback: object, log_dir: Any, log_every_n_steps: int | None, **settings: Any
@@ -200,7 +202,11 @@ class Training(Monitor):
             with self._run.safeguard(MEASURE):
                 watched, divided_as = self._as_written(loss)
                 self._run.watch(watched, None, divided_as)
-        return method(loss, *args)
+        self._run.pause()  # Under DeepSpeed, the optimizer steps in here.
+        try:
+            return method(loss, *args)
+        finally:
+            self._run.resume()
 
     def _as_written(self, loss: Tensor) -> tuple[Tensor, Reduction]:
         """The Trainer divides a micro-batch's mean by their number. A loss that it leaves has been divided already."""

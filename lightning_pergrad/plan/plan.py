@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch.utils.checkpoint import CheckpointFunction
 
+from lightning_pergrad.base import deepspeed_internals
 from lightning_pergrad.plan.roles import Role
 from lightning_pergrad.plan.topology import Edge, Leaf, Topology, is_measured_graph
 from lightning_pergrad.rules.chains import RESHAPES, SAME_SHAPE
@@ -16,6 +17,7 @@ WEIGHTED = {
     "AddmmBackward0": (2, "mat1"),
     "MmBackward0": (1, "self"),
     "LinearBackward0": (1, "input"),
+    deepspeed_internals.LINEAR: (1, "input"),
     "ConvolutionBackward0": (1, "input"),
 }
 #: A leaf, and the kinds of node that its gradient passes through. Checks that pass for one hold for the other.
@@ -84,8 +86,10 @@ def _applies_weight(site: Site) -> bool:
     return is_known and any(route.input == WEIGHTED[site.name][0] for route in site.routes)
 
 
-def _is_custom(site: Site) -> bool:
-    return site.function not in (None, CheckpointFunction) and not is_head(site.function)
+def _is_unknown(function: type | None, name: str) -> bool:
+    """Whether it is a custom function of which it is not known that its backward is linear and overwrites nothing."""
+    is_known = is_head(function) or name == deepspeed_internals.LINEAR or name in deepspeed_internals.MARKERS
+    return function not in (None, CheckpointFunction) and not is_known
 
 
 def make_plan(topology: Topology, roles: bytes) -> Plan:
@@ -142,10 +146,10 @@ def make_plan(topology: Topology, roles: bytes) -> Plan:
         barriers=tuple(
             place
             for place, function in enumerate(topology.functions)
-            if function is not None and not function.__module__.startswith("torch.") and not is_head(function)
+            if _is_unknown(function, topology.names[place]) and not function.__module__.startswith("torch.")
         ),
         behind_custom_code=frozenset().union(
-            *(route.leaves for site in others if _is_custom(site) for route in site.routes)
+            *(route.leaves for site in others if _is_unknown(site.function, site.name) for route in site.routes)
         ),
         chains={place: ends for place, ends in reach.items() if place not in leaves},
         leaves=leaves,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base import deepspeed_internals, torch_internals
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, in_words, operation_name
 from lightning_pergrad.plan.pooling import NO_POOLING, Pooling
 from lightning_pergrad.plan.roles import Role, Roles
@@ -197,6 +197,8 @@ def _operation(node: Any) -> str:
         return "what a compiled graph does with it"
     if name[-1].isdigit():
         return _short(name)
+    if name in deepspeed_internals.MARKERS:
+        return "Alias"
     return _HEAD if is_head(torch_internals.custom_function(node)) else f"the custom function {_short(name)}"
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from lightning_pergrad.base import deepspeed_internals
 from lightning_pergrad.factors import Dense, Factor, Placed, Scaled, Scattered, Summed, permute
 from lightning_pergrad.factors.factor import wide_dtype
 from lightning_pergrad.rules.embedding import without_padding
@@ -52,6 +53,7 @@ def chain(names: str) -> Callable[[Chain], Chain]:
 
 #: These leave a flat gradient as it is, and the first few also its shape. A plan routes factors past them.
 SAME_SHAPE = frozenset({"ToCopyBackward0", "AliasBackward0", "CloneBackward0", "AddBackward1", "SubBackward1"})
+SAME_SHAPE |= deepspeed_internals.MARKERS
 RESHAPES = frozenset(
     {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "UnsqueezeBackward0"}
     | {"SqueezeBackward0", "SqueezeBackward1", "SqueezeBackward2"}

@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from lightning_pergrad.base import deepspeed_internals
 from lightning_pergrad.factors import Factor, Folded, Outer, Scaled
 from lightning_pergrad.rules.rows import row_owners, sort_rows
 from lightning_pergrad.rules.use import Decline, Needs, Use, padded_apart, register_rule
@@ -34,7 +35,7 @@ def addmm(use: Use) -> Factor:
     return _scaled(_product(use, use.index == 2, use.saved("mat1" if use.index == 2 else "mat2")), use.saved("alpha"))
 
 
-@register_rule("LinearBackward0")
+@register_rule("LinearBackward0", deepspeed_internals.LINEAR)
 def linear(use: Use) -> Factor:
     if use.index == 2:
         return use.summed(use.grad_output)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base import deepspeed_internals, torch_internals
 from lightning_pergrad.base.torch_internals import hint
 from lightning_pergrad.factors import Computed, Dense, Factor, Partitioned, Summed
 from lightning_pergrad.factors.devices import on_device
@@ -31,6 +31,8 @@ class Decline(Exception):
 
 def saved_value(node: Any, name: str) -> Any:
     """Something that a built-in node saved for backward."""
+    if type(node).__name__ == deepspeed_internals.LINEAR:
+        return node.saved_tensors[deepspeed_internals.SAVED_BY_LINEAR.index(name)]
     value = torch_internals.saved_attribute(node, name)
     if type(value) is tuple:
         return tuple(map(_signed, value))

@@ -5,6 +5,7 @@ then entered in the ledger. At a logging step the entries become tables, which t
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_pergrad.backward.options import Options, Reduction
-from lightning_pergrad.base import library_internals, torch_internals
+from lightning_pergrad.base import deepspeed_internals, library_internals, torch_internals
 from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.containers import map_batch
 from lightning_pergrad.base.containment import MEASURE, TRACK, Safeguard
@@ -40,6 +41,7 @@ from lightning_pergrad.run.skipping import Skipper
 from lightning_pergrad.run.state import RunState
 from lightning_pergrad.run.window import AccumulationWindow, GradNorms
 from lightning_pergrad.samples.admission import DatasetOutline
+from lightning_pergrad.run.zero import ZeroWindow
 from lightning_pergrad.samples.evidence import Reader
 from lightning_pergrad.samples.inputs import InputDescriber
 from lightning_pergrad.samples.previews import PreviewContext
@@ -73,14 +75,20 @@ class Run:
         continuous: bool,
         log_every_n_steps: int,
     ) -> None:
+        self._engine = deepspeed_internals.engine_in(model)
+        if self._engine is not None and settings.skip is not None:
+            safeguard.warn("no step is skipped under DeepSpeed, whose optimizer keeps the gradients itself.")
+            settings = dataclasses.replace(settings, skip=None)
         self.settings, self.ranks, self.safeguard = settings, ranks, safeguard
         self._model, self._replicators = library_internals.unwrapped(model), wrappers.replicators(model)
         self._is_compiled = functools.cache(lambda: library_internals.is_compiled(model))
-        self._selection = Selection(self._model, settings)
+        self._selection = Selection(self._model, settings, self._engine)
         for pattern in settings.unmatched(self._selection.all):
             safeguard.warn(f"the pattern {pattern!r} matches no parameter.")
         self._measured, self._history = MeasuredModel(self._model, self._selection.tensors), ModelHistory()
         self._window, self.steps = AccumulationWindow(continuous), StepQueue(ranks, safeguard)
+        if self._engine is not None and deepspeed_internals.unsupported(self._engine) is None:
+            self._window = ZeroWindow(self._engine, functools.partial(safeguard.report, MEASURE))
         self._reports = Reports(settings, state, destinations, ranks, safeguard)
         self._console, self._examiner = self._reports.console, self._reports.examiner
         self._reader = BatchReader(settings, safeguard, self._console.say)
@@ -115,6 +123,11 @@ class Run:
         """What is known for the previews of all examples."""
         return self._examiner.context
 
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether DeepSpeed, whose loops call `step` after every batch, has yet to come to the end of a step."""
+        return self._window.is_accumulating
+
     def look_in(self, *holders: Any) -> None:
         """Find a tokenizer and the classes' names in these models, loaders and modules."""
         self._examiner.look_in(*holders)
@@ -141,7 +154,7 @@ class Run:
             everything, own = contents(self._model)
             if not self._window.pending and not self._selection.describes(everything):
                 self._measured.close()
-                self._selection = Selection(self._model, self.settings)
+                self._selection = Selection(self._model, self.settings, self._engine)
                 self._measured = MeasuredModel(self._model, self._selection.tensors)
             described, tensors = self._reader.read(batch, origin), self._selection.trained_by(optimizers)
             # An empty batch's pass still writes to `.grad`. It is followed as one example, which `end` takes out.
@@ -391,6 +404,7 @@ class Run:
         """Report what is left, with previews from the `reader`. Collective, unless this rank must stop `alone`."""
         try:
             self.skipper.close()
+            self._window.close()
             self.abandon()
             self._measured.close()
             if not alone:

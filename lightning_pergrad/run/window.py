@@ -72,6 +72,9 @@ class AccumulationWindow:
         continuous: Gradients are zeroed only at a `restart`, so any other change to them is not that.
     """
 
+    #: Whether a training engine that decides this itself has more passes to come in its step.
+    is_accumulating = False
+
     def __init__(self, continuous: bool) -> None:
         self._continuous, self._tensors, self._has_flat_shards = continuous, dict[str, Tensor](), False
         self._listener = StrayPasses()
@@ -94,6 +97,9 @@ class AccumulationWindow:
         #: What `inspect` found, if `.grad` had been written to: its norms, and what may have been done to them.
         self._latest: tuple[GradNorms, Change] | None = None
         self._is_inspected = False
+
+    def close(self) -> None:
+        """The run has ended."""
 
     def restart(self) -> None:
         """The gradients are being zeroed, so only a batch that is still on its way can count."""

@@ -3,7 +3,7 @@
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_pergrad.base import library_internals
+from lightning_pergrad.base import deepspeed_internals, library_internals
 from lightning_pergrad.base.fsdp_internals import is_unit
 from lightning_pergrad.engine.parameters import is_sharded
 from lightning_pergrad.engine.trial_step import torch_fault
@@ -18,6 +18,8 @@ def obstacle(model: nn.Module, automatic: bool) -> str | None:
     """What keeps this model from being measured, if anything does, with or without `automatic` optimization."""
     if fault := next(filter(None, map(library_internals.lack_in_ddp, replicators(model))), None) or torch_fault():
         return fault
+    if (engine := deepspeed_internals.engine_in(model)) is not None:
+        return deepspeed_internals.unsupported(engine)
     for layer in model.modules():
         if isinstance(layer, nn.DataParallel) and len(layer.device_ids) > 1:
             return "DataParallel"

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_pergrad.base.aliases import Array, Json
+from lightning_pergrad.base.deepspeed_internals import whole_size
 from lightning_pergrad.base.reasons import Reason
 from lightning_pergrad.engine.parameters import is_sharded, layer_of
 
@@ -47,16 +48,19 @@ class Layers:
     Args:
         are_synced: The model has batch norm over all ranks.
         chosen: The share of the model's trained parameters that `include` and `exclude` leave.
+        all_sharded: A rank holds only a piece of each gradient, even of a parameter that it has whole.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor], are_synced: bool = False, chosen: float = 1.0) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], are_synced: bool = False, chosen: float = 1.0, all_sharded: bool = False
+    ) -> None:
         self.chosen = chosen
         self.names, self.are_synced = tuple(dict.fromkeys(map(layer_of, tensors))), are_synced
         numbers = {layer: number for number, layer in enumerate(self.names)}
         #: For each parameter: the number of its layer, and of its elements.
         self.numbers = {name: numbers[layer_of(name)] for name in tensors}
-        self.elements = {name: tensor.numel() for name, tensor in tensors.items()}
-        self.sharded = frozenset(name for name, tensor in tensors.items() if is_sharded(tensor))
+        self.elements = {name: whole_size(tensor) for name, tensor in tensors.items()}
+        self.sharded = frozenset(name for name, tensor in tensors.items() if all_sharded or is_sharded(tensor))
         #: What to call the layers whose names are those of whole modules, such as `net.pos` for `net`.
         self.labels = _labels(tensors, self.names)
 

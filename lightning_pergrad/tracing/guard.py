@@ -49,6 +49,8 @@ _INTRICATE = frozenset({Tensor.__getitem__, torch.cat, torch.stack, F.multi_head
 _ATTENTION = F.scaled_dot_product_attention
 _BACKWARD = frozenset({Tensor.backward, torch.autograd.backward})
 _TO_NUMPY = frozenset({Tensor.numpy, Tensor.__array__})
+#: These run no operator, and yet are never idle. ZeRO-3 fills and empties its parameters by assigning to `data`.
+_ALWAYS_TRACED = _TO_NUMPY | {Tensor.register_hook, Tensor.data.__set__}  # type: ignore[attr-defined]
 _AS_THEY_ARE = frozenset({int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
 _SEQUENCES = frozenset({tuple, list, torch.Size})
 _AS_IS, _thread = contextlib.nullcontext(), threading.local()
@@ -157,7 +159,7 @@ class CallGuard(TorchFunctionMode):
 
     def _follow(self, quick_key: Any, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         self.note_mask(func, args, kwargs)
-        if func in _TO_NUMPY or func is Tensor.register_hook:
+        if func in _ALWAYS_TRACED:
             return self._trace(None, func, args, kwargs, run)
         with_gradients = is_grad_enabled()
         parts = [func, with_gradients, is_autocasting() and autocast_dtypes()]

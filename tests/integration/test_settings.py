@@ -251,7 +251,7 @@ def test_a_compiled_model_is_measured_on_every_step_and_compiled_once(how):
     assert (len(graphs), runs) == (1, list(range(9)))
 
 
-@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "XLAStrategy"])
+@pytest.mark.parametrize("name", ["XLAStrategy"])
 def test_a_strategy_that_cannot_be_measured_is_named_and_training_goes_on(name):
     assert hasattr(L.pytorch.strategies, name)
     task = Task()

@@ -1,0 +1,1 @@
+"""Real libraries, each trained with the callback and without."""
