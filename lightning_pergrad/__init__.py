@@ -11,7 +11,14 @@ if TYPE_CHECKING:
     from lightning_pergrad.api.verify import Verification, VerifiedParameter, verify
     from lightning_pergrad.factors import Factor, Outer, Scattered
     from lightning_pergrad.integration.callback import PerGradCallback
-    from lightning_pergrad.results import read_history, read_marks, read_samples, write_marks
+    from lightning_pergrad.results import (
+        read_group_cosines,
+        read_groups,
+        read_history,
+        read_marks,
+        read_samples,
+        write_marks,
+    )
     from lightning_pergrad.rules import Decline, Use, register_rule
     from lightning_pergrad.run.micro_batch import record_losses
     from lightning_pergrad.statistics.measurement import Measurement
@@ -37,6 +44,8 @@ __all__ = [
     "capture",
     "jacobian",
     "keeps_examples_apart",
+    "read_group_cosines",
+    "read_groups",
     "read_history",
     "read_marks",
     "read_samples",
@@ -65,6 +74,8 @@ _HOMES = {
     "capture": "api.capture",
     "jacobian": "api.jacobian",
     "keeps_examples_apart": "tracing.declared",
+    "read_group_cosines": "results",
+    "read_groups": "results",
     "read_history": "results",
     "read_marks": "results",
     "read_samples": "results",

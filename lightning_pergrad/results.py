@@ -7,12 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from lightning_pergrad.output import formats, layer_groups, sample_frames, stored
+from lightning_pergrad.base.aliases import Json
+from lightning_pergrad.output import formats, group_frames, layer_groups, sample_frames, stored
 from lightning_pergrad.output.marks import marks_csv, parse_marks
 
 Where = str | os.PathLike[str]
 _NORMS = (*(f"norm_p{round(100 * share):02}".replace("p50", "median") for share in formats.QUANTILES), "norm_max")
 _NOISE = ("noise_scale", "noise_scale_low", "noise_scale_high")
+_WHEN_WRITTEN = {
+    formats.SAMPLES: "A run writes its samples when they are known, with a map-style dataset or with sample_id=.",
+    formats.HISTORY: "A run writes its history when it has a folder to log to.",
+    formats.GROUPS: "A run has groups with group=, with several loaders or with a ConcatDataset.",
+}
 
 
 class HistoryTables(NamedTuple):
@@ -35,10 +41,7 @@ def find(log_dir: Where, name: str | None, pattern: str) -> formats.Location:
         if path.name and path.match(pattern) and is_wanted:
             written[path.parent] = system.modified(file)
     if not written:
-        raise FileNotFoundError(
-            f"There is no {formats.label(name)}/{pattern} under {base}. A run writes its samples when they are known, "
-            "with a map-style dataset or with sample_id=, and its history when it has a folder to log to."
-        )
+        raise FileNotFoundError(f"There is no {formats.label(name)}/{pattern} under {base}. {_WHEN_WRITTEN[pattern]}")
     in_order = sorted(written, key=written.__getitem__)
     latest = {
         formats.label_of(folder.name) or "": folder for folder in in_order if folder.parent == in_order[-1].parent
@@ -72,6 +75,39 @@ def read_samples(log_dir: Where, name: str | None = None, *, brief: bool = False
     samples = sample_frames.with_preview_column(sample_frames.read_table(path), details, album, brief)
     samples.attrs |= {"path": str(path), "class_names": details.get("class_names")}
     return samples
+
+
+def read_groups(log_dir: Where, name: str | None = None, *, optimizer: int = 0, by_step: bool = False) -> pd.DataFrame:
+    """A run's figures by source, as `callback.groups()` gives them. The first two arguments are `read_samples`'.
+
+    ```python
+    read_groups("lightning_logs", by_step=True).pivot(index="step", columns="group", values="loss").plot()
+    ```
+
+    Args:
+        by_step: Give the curves, as a row for each group at each logging step.
+    """
+    folder, report = _find_groups(log_dir, name, optimizer)
+    if by_step:
+        return group_frames.history_of_groups(report["names"], stored.read_history(folder).lines.get(optimizer, []))
+    return group_frames.table_of_groups(report)
+
+
+def read_group_cosines(log_dir: Where, name: str | None = None, *, optimizer: int = 0) -> pd.DataFrame:
+    """The cosines between a run's sources, as `callback.group_cosines()` gives them.
+
+    ```python
+    read_group_cosines("lightning_logs").loc["web", "code"]
+    ```
+    """
+    return group_frames.cosine_frame(_find_groups(log_dir, name, optimizer)[1])
+
+
+def _find_groups(log_dir: Where, name: str | None, optimizer: int) -> tuple[formats.Location, Json]:
+    folder = find(log_dir, name, formats.GROUPS)
+    if (report := stored.read_group_reports(folder).get(optimizer)) is None:
+        raise ValueError(f"{formats.locate(folder, formats.GROUPS)} is damaged, or has no optimizer {optimizer}.")
+    return folder, report
 
 
 def read_marks(path: Where) -> pd.DataFrame:

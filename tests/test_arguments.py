@@ -35,7 +35,10 @@ VALUES = [
     {"every_n_steps": 3, "reduction": "step_mean", "batch_dim": 1, "save_batches": 2, "name": "encoder"},
     {"tokenizer": f"{__name__}.TOKENIZER", "class_names": ["cat", "dog"], "skip": "nonfinite"},
     {"batch_size": 4, "include": "net.*", "exclude": ["net.0", "*.bias"], "sample_id": 2},
-    {"include": ["net.0"], "exclude": "*.bias", "sample_id": "meta.id"},
+    {"include": ["net.0"], "exclude": "*.bias", "sample_id": "meta.id", "group": "source"},
+    {"group": ["web", "007", 7]},
+    {"group": False},
+    {"group": 0},
 ]
 for parameter in inspect.signature(PerGradCallback).parameters.values():
     if isinstance(parameter.default, bool):

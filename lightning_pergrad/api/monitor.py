@@ -23,7 +23,16 @@ from lightning_pergrad.output.reporter import Destinations
 from lightning_pergrad.run import wrappers
 from lightning_pergrad.run.queries import Queries
 from lightning_pergrad.run.run import Run
-from lightning_pergrad.run.settings import BatchSize, OnOutlier, Patterns, PreviewSource, SampleIdSource, Settings, Skip
+from lightning_pergrad.run.settings import (
+    BatchSize,
+    GroupSource,
+    OnOutlier,
+    Patterns,
+    PreviewSource,
+    SampleIdSource,
+    Settings,
+    Skip,
+)
 from lightning_pergrad.run.state import RunState
 from lightning_pergrad.samples.evidence import Reader
 from lightning_pergrad.statistics.measurement import Measurement
@@ -75,6 +84,7 @@ class Monitor(Queries):
         include: Patterns = None,
         exclude: Patterns = None,
         sample_id: SampleIdSource = None,
+        group: GroupSource = None,
         preview: PreviewSource = None,
         tokenizer: Any = None,
         class_names: Sequence[str] | None = None,

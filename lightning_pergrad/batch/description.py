@@ -32,6 +32,10 @@ class BatchFormat:
     in_order: bool = False
     #: The keys whose values are to come from the loader's items, if the batch lacks them.
     carried: tuple[str, ...] = ()
+    #: Whether the loader's indices are wanted even if they are not the ids.
+    needs_indices: bool = False
+    #: Whether several loaders give examples of their own even if their batches are of one size.
+    splits_loaders: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.packed, bool):

@@ -15,7 +15,7 @@ from tensorboard.plugins import base_plugin
 from werkzeug import Request
 
 from lightning_pergrad.base.aliases import Json
-from lightning_pergrad.dashboard import heat_map, responses, review
+from lightning_pergrad.dashboard import heat_map, responses, review, sources
 from lightning_pergrad.dashboard.question import Question, Refusal
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.formats import Location
@@ -42,6 +42,7 @@ _ANSWERS: dict[str, Callable[[Question], Any]] = {
     "/sample": review.sample,
     "/tiles": review.tiles,
     "/marks": review.marks,
+    "/sources": sources.sources,
     "/step": lambda question: responses.step(*question.subject, question.integer("step")),
 }
 

@@ -16,14 +16,12 @@ from lightning_pergrad.output import formats
 from lightning_pergrad.output.cells import INTEGER, id_cell
 from lightning_pergrad.output.formats import Location
 from lightning_pergrad.output.marks import parse_marks
-from lightning_pergrad.output.sample_frames import IDS, for_spreadsheet, read_table
+from lightning_pergrad.output.sample_frames import NAMES, for_spreadsheet, read_table
 from lightning_pergrad.output.stored import Stamp, read_album, read_details, stamp
 from lightning_pergrad.samples.causes import BASES, MEANINGS
 
 #: Those by which the table can be sorted.
-COLUMNS = (
-    "sample base_index score cause label target prediction relative_loss input_oddness rarity mean_norm flags".split()
-)
+COLUMNS = "sample base_index score cause group label target prediction relative_loss input_oddness rarity mean_norm flags".split()
 TOP, _GALLERY = 1000, 24
 
 
@@ -34,7 +32,7 @@ def causes(question: Question) -> Json:
 def listing(question: Question) -> Json:
     sort = question.choice("sort", [sign + name for name in COLUMNS for sign in ("", "-")], "")
     count, search, cause = question.integer("rows", TOP), question.text("search", ""), question.text("cause", "")
-    return Review(question.folder).listing(count, search, cause, sort)
+    return Review(question.folder).listing(count, search, cause, sort, question.text("group", ""))
 
 
 def sample(question: Question) -> Json:
@@ -80,9 +78,8 @@ class Review:
         kept = {str(key): entry["preview"] for key, entry in self._details["samples"] if entry.get("preview")}
         self._previews = outliers | kept
         columns = self._details["suspects"] or {"sample": [], "cause": []}
-        self._top = _indexed(
-            pd.DataFrame(columns | {name: pd.Series(columns[name], dtype=object) for name in IDS if name in columns})
-        )
+        names = {name: pd.Series(columns[name], dtype=object) for name in NAMES if name in columns}
+        self._top = _indexed(pd.DataFrame(columns | names))
 
     @functools.cached_property
     def _whole(self) -> pd.DataFrame:
@@ -122,10 +119,12 @@ class Review:
             "compared": audit.get("compared"),
         }
 
-    def listing(self, count: int, search: str = "", cause: str = "", sort: str = "") -> Json:
+    def listing(self, count: int, search: str = "", cause: str = "", sort: str = "", group: str = "") -> Json:
         """The first `count` rows that match. It counts the matches, all rows, and those with `texts` to search."""
         table = self._whole
         found = self._of_cause(table, cause) if cause else table
+        if group and "group_key" in table:
+            found = found[found["group_key"] == group]
         if (column := sort.removeprefix("-")) in table:
             found = found.sort_values(column, ascending=column == sort, kind="stable", key=_sortable)
         texts = self._texts() if search.strip() else {}
@@ -218,17 +217,19 @@ def _text_of(stored: str) -> str:
 @functools.lru_cache(maxsize=2)
 def _read_table(path: Location, _: Stamp) -> pd.DataFrame:
     table = read_table(path, whole=False)
-    return _indexed(table.astype({name: float for name in table if table[name].dtype == "Int64" and name not in IDS}))
+    return _indexed(table.astype({name: float for name in table if table[name].dtype == "Int64" and name not in NAMES}))
 
 
 def _indexed(table: pd.DataFrame) -> pd.DataFrame:
     """By id, with ids as text. `cell` keeps each as a CSV file must have it."""
-    ids = {name: table[name].astype(object).fillna("").map(str).astype(object) for name in IDS if name in table}
+    ids = {name: table[name].astype(object).fillna("").map(str).astype(object) for name in NAMES if name in table}
+    if "group" in table:
+        ids["group_key"] = table["group"].astype(object).map(id_cell, na_action="ignore").fillna("")
     cells = table["sample"].map(id_cell)
     return table.assign(cell=cells, **ids).set_axis(pd.Index(ids["sample"].to_numpy(), dtype=object))
 
 
 def _sortable(column: "pd.Series[Any]") -> "pd.Series[Any]":
     """Ids that are all numbers go by their value."""
-    is_numbers = column.name == "sample" and column.str.fullmatch(INTEGER).all()
+    is_numbers = column.name in NAMES and column.str.fullmatch(INTEGER).all()
     return column.map(int) if is_numbers else column

@@ -16,7 +16,16 @@ from lightning_pergrad.integration.driver import Driver
 from lightning_pergrad.integration.identity import SampleIdTracker
 from lightning_pergrad.run.queries import Queries
 from lightning_pergrad.run.run import Run
-from lightning_pergrad.run.settings import BatchSize, OnOutlier, Patterns, PreviewSource, SampleIdSource, Settings, Skip
+from lightning_pergrad.run.settings import (
+    BatchSize,
+    GroupSource,
+    OnOutlier,
+    Patterns,
+    PreviewSource,
+    SampleIdSource,
+    Settings,
+    Skip,
+)
 from lightning_pergrad.run.state import RunState
 from lightning_pergrad.statistics.measurement import Measurement
 from lightning_pergrad.statistics.ranks import Ranks
@@ -51,6 +60,8 @@ class PerGradCallback(_EitherCallback, Queries):
         exclude: Leave out those that match these.
         sample_id: A key of the batch, or a function of it, that gives an integer or a string for each example. By
             default, samples are indices into the loader's dataset.
+        group: Which source, task, language or class each example is of: what `sample_id` takes, or a sequence with an
+            entry for each sample. By default the part of a `ConcatDataset` or the loader, and with `False` none.
         preview: Turns one example, shaped like the batch, into text or an image. Previews are kept in the run's
             folder, and with `False` none are made.
         tokenizer: Anything with a `decode` method, which shows tokens as text. By default the collator's.
@@ -77,6 +88,7 @@ class PerGradCallback(_EitherCallback, Queries):
         include: Patterns = None,
         exclude: Patterns = None,
         sample_id: SampleIdSource = None,
+        group: GroupSource = None,
         preview: PreviewSource = None,
         tokenizer: Any = None,
         class_names: Sequence[str] | None = None,

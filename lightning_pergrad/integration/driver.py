@@ -214,6 +214,9 @@ class Driver:
         self._tags |= values.keys()
 
     def start_epoch(self) -> None:
+        if self._ids is not None:
+            with self.run.safeguard(IDENTIFY):
+                self.run.groups.set_dataset(self._ids.only_dataset())
         if self._ids is not None and (datasets := self._ids.datasets()):
             with self.run.safeguard(IDENTIFY):
                 self.run.begin_epoch(outline_of(datasets), logging_step(self.trainer))

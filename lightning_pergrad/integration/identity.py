@@ -87,7 +87,7 @@ class SampleIdTracker:
         if len(loaders) == 1:
             return Origin(parts=parts, named=False, why=_AS_ONE)
         sizes = {getattr(loader, "batch_size", None) for loader in loaders} - {None}
-        return Origin(why=_AS_ONE, parts=parts, unequal=len(sizes) > 1)
+        return Origin(why=_AS_ONE, parts=parts, unequal=len(sizes) > 1 or self._format.splits_loaders)
 
     def _origin(self, loader: Any, batch: Any) -> Origin:
         if isinstance(loader, Tapped) and (delivery := loader.delivery_of(batch)) is not None:
@@ -110,7 +110,7 @@ class SampleIdTracker:
         """Trace the hooks, which may sort, filter or mix the examples."""
         unknown = origin.changed(_HOOKED)
         self._arrival = lambda _: unknown
-        if not (self._format.identifies or origin.columns):
+        if not (self._format.identifies or origin.columns or origin.ids):
             return
         try:
             dim = (origin.parts[0][1] if origin.parts else origin).dim
@@ -157,6 +157,11 @@ class SampleIdTracker:
         loaders = self._loaders()
         is_indexed = self._format.identifies and all(isinstance(loader, Tapped) for loader in loaders)
         return [loader.original.dataset for loader in loaders] if is_indexed else []
+
+    def only_dataset(self) -> Any:
+        """That of the loader, if there is just one."""
+        loaders = self._loaders()
+        return loaders[0].original.dataset if len(loaders) == 1 and isinstance(loaders[0], Tapped) else None
 
     def reader(self, sample_id: Any, needs_examples: bool) -> Reader | None:
         """See `Tapped.reader`. Batch hooks would make another example of what is read."""

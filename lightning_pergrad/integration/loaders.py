@@ -22,6 +22,7 @@ from lightning_pergrad.base.reasons import first_line
 from lightning_pergrad.batch import fingerprints
 from lightning_pergrad.batch.description import BatchFormat, Form, describe
 from lightning_pergrad.batch.matching import columns_of, content_id
+from lightning_pergrad.batch.mixtures import concatenation_in
 from lightning_pergrad.batch.order_evidence import Clues, OrderEvidence
 from lightning_pergrad.batch.origin import Origin, UnknownIds
 from lightning_pergrad.batch.reading import read_batch
@@ -103,7 +104,7 @@ class _LabellingCollate:
             raise UnknownIds(_WHOLE_BATCHES)
         count = len(fetched if self._is_stream else indices)
         lacking = [key for key in format.carried if field_of(batch, key) is None]
-        identifies = format.identifies or bool(lacking)
+        identifies = format.identifies or format.needs_indices or bool(lacking)
         ids = None
         if identifies:
             ids = list(map(content_id, fetched)) if self._is_stream else _ids(indices)
@@ -113,7 +114,7 @@ class _LabellingCollate:
             return _Checked(Origin(ids, count=count, dim=format.dim, by_row=format.packed, prints=prints))
         items = _items_in(fetched, count, self._is_batched)
         carried = {key: [field_of(item, key) for item in items] for key in lacking}
-        columns = {key: values for key, values in carried.items() if all(value is not None for value in values)}
+        columns = {key: values for key, values in carried.items() if any(value is not None for value in values)}
         if format.in_order:
             form = Form.RAGGED if format.packed or format.examples else Form.STACKED
             return _Checked(Origin(ids, form=form, columns=columns))
@@ -223,7 +224,10 @@ class Tapped:
     def _labelled_iterator(self, get_iterator: Callable[[], Any]) -> Any:
         loader, collate = self.original, self.original.collate_fn
         is_stream, is_batched = isinstance(loader.dataset, IterableDataset), library_internals.is_batching(loader)
-        vars(loader)["collate_fn"] = _LabellingCollate(collate, list(self.formats), is_stream, is_batched)
+        formats = list(self.formats)
+        if concatenation_in(loader.dataset) is not None:  # Its parts are the groups.
+            formats = [dataclasses.replace(format, needs_indices=True) for format in formats]
+        vars(loader)["collate_fn"] = _LabellingCollate(collate, formats, is_stream, is_batched)
         try:
             iterator = get_iterator()
         finally:

@@ -11,6 +11,7 @@ from lightning_pergrad.base.containment import WRITE, Safeguard
 from lightning_pergrad.base.reasons import Cause
 from lightning_pergrad.output import formats, messages
 from lightning_pergrad.output.folder import Folder
+from lightning_pergrad.output.group_reports import GroupReport
 from lightning_pergrad.output.interval import Interval
 from lightning_pergrad.output.link import link
 from lightning_pergrad.output.reporter import Destinations
@@ -85,7 +86,12 @@ class Console:
             self.say(f"pergrad: there is no noise scale. {self._withheld[cause]}", topic=cause)
 
     def conclude(
-        self, trackers: Mapping[int, Tracker], outliers: Sequence[Json], ranking: Ranking, folder: Folder | None
+        self,
+        trackers: Mapping[int, Tracker],
+        groups: Mapping[int, GroupReport],
+        outliers: Sequence[Json],
+        ranking: Ranking,
+        folder: Folder | None,
     ) -> None:
         """Say what the fit has found. A reason that has been given is not given again."""
         rows = []
@@ -95,7 +101,8 @@ class Console:
             whose = f" (optimizer {optimizer})" if self._to.optimizers > 1 else ""
             detail = "" if found.detail in self._withheld.values() else f" {found.detail}"
             rows.append(f"{formats.label(self._to.name)}{whose}: {found.headline}.{detail}")
-            rows += [f"  {sentence}" for sentence in (found.advice, *found.notes) if sentence]
+            standout = groups[optimizer].sentence if optimizer in groups else None
+            rows += [f"  {sentence}" for sentence in (found.advice, *found.notes, standout) if sentence]
         flagged = sum(tracker.incidents.flagged for tracker in trackers.values())
         spikes = sum(line.get("spikes", 0) for line in self._lines.values())
         rows += [f"  {row}" for row in (_outliers(max(flagged, len(outliers)), outliers, spikes), *_suspects(ranking))]

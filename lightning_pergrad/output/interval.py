@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_pergrad.base.aliases import Array, Json
 from lightning_pergrad.output import formats, layer_groups, verdict
+from lightning_pergrad.output.group_reports import GroupReport, group_tags
 from lightning_pergrad.statistics.outliers import Flagged, Outlier
 from lightning_pergrad.statistics.step_table import StepTable
 from lightning_pergrad.statistics.tracker import Tracker
@@ -39,10 +40,14 @@ class Interval:
     frozen: list[int]
     #: Its entry in the history, without the layers.
     line: Json
+    #: If the steps had groups, a row for each of `CURVES` and a column for each of the table's `group_names`.
+    groups: Array | None
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, steps: Sequence[tuple[StepTable, Flagged]], tracker: Tracker, prefix: str) -> "Interval":
+    def of(
+        cls, steps: Sequence[tuple[StepTable, Flagged]], tracker: Tracker, groups: GroupReport | None, prefix: str
+    ) -> "Interval":
         tables, last = [table for table, _ in steps], steps[-1][0]
         norms = np.concatenate([table.examples.norms[table.steps.spread(table.is_measured)] for table in tables])
         finite, (noise, margins) = np.sort(norms[np.isfinite(norms)]), tracker.noise_scales()
@@ -70,7 +75,8 @@ class Interval:
         if outliers:
             is_flagged = np.isin(finite, [outlier.norm for outlier in outliers])
             line["unflagged"] = _quantiles(finite[~is_flagged])
-        return cls(prefix, last, finite, len(norms) - len(finite), outliers, layers, frozen, line)
+        curves = None if groups is None else groups.curves(tables)
+        return cls(prefix, last, finite, len(norms) - len(finite), outliers, layers, frozen, line, curves)
 
     @property
     def step(self) -> int:
@@ -110,6 +116,8 @@ class Interval:
         for name, (norm, variance, scale, lower) in zip(names, by_group, strict=True):
             values |= {f"per_layer/{name}/norm_rms": norm, f"per_layer/{name}/variance": variance}
             values |= _noise_tags(f"per_layer/{name}/", scale, lower)
+        if self.groups is not None:
+            values |= group_tags(table.group_names, self.groups)
         return {self.prefix + tag: float(value) if math.isfinite(value) else np.nan for tag, value in values.items()}
 
 

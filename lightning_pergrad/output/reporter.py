@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from tqdm import tqdm
 from lightning_pergrad.base.aliases import Json
 from lightning_pergrad.output import events, formats, sample_frames, stored
 from lightning_pergrad.output.folder import Claimant, Folder
+from lightning_pergrad.output.group_reports import GroupReport
 from lightning_pergrad.output.interval import Interval
 from lightning_pergrad.output.journal import Journal
 from lightning_pergrad.output.loggers import Loggers, Scalars
@@ -77,7 +78,7 @@ class Reporter:
         #: What the details say of the sample table, and whether there are outliers that they lack.
         self._about_table: Json = {}
         self._has_news = False
-        self._next_rewrite = self._next_news = 0.0
+        self._next_rewrite = self._next_news = self._next_groups = 0.0
 
     def claim(self, claimant: Claimant) -> str | None:
         """Make sure that the folder is this run's, before anything is written to it. See `Folder.claim`."""
@@ -128,11 +129,22 @@ class Reporter:
                 line["layer_names"] = table.layers.names
             if names != table.layers.names or interval.step - written >= interval.step * _LAYER_SPACING:
                 line |= {"layers": formats.pack(interval.layers), "frozen": interval.frozen}
+                line |= {} if interval.groups is None else {"groups": formats.pack(interval.groups)}
                 layers[table.optimizer] = table.layers.names, interval.step
             lines.append(line)
             self._status[table.optimizer] = _status(interval)
         self._history.add("".join(f"\n{formats.as_json(line)}" for line in lines).encode())
         self._layers = layers
+
+    def write_groups(self, reports: Mapping[int, GroupReport], refusal: str | None, final: bool) -> None:
+        """Replace the groups' figures and cosines, if there are any and they are due."""
+        started = time.monotonic()
+        if self.folder is None or not (reports or refusal) or (started < self._next_groups and not final):
+            return
+        by_optimizer = [[optimizer, report.stored()] for optimizer, report in reports.items()]
+        contents = {"version": formats.VERSION, "optimizers": by_optimizer, "refusal": refusal}
+        formats.write_json(self.folder / formats.GROUPS, contents)
+        self._next_groups = started + max(_PAUSE, _REST * (time.monotonic() - started))
 
     def write_previews(self, details: SampleDetails, album: Album) -> None:
         """Only those that have changed."""

@@ -14,11 +14,12 @@ from lightning_pergrad.output.cells import id_cell, read_id, text_cell
 from lightning_pergrad.samples.causes import with_ordinary_blank
 from lightning_pergrad.samples.preview_data import Album
 
-#: The type of each column, in order. `base_index` is there only under a `Subset`.
+#: The type of each column, in order. `base_index` is there only under a `Subset`, and `group` with groups.
 COLUMNS: dict[str, Any] = {
     "sample": SampleId,
     "score": float,
     "cause": str,
+    "group": SampleId,
     "relative_loss": float,
     "input_oddness": float,
     "mean_norm": float,
@@ -33,6 +34,8 @@ COLUMNS: dict[str, Any] = {
     "basis": str,
 }
 IDS = ("sample", "duplicate_of")
+#: The columns that hold integers or text, as they were given.
+NAMES = (*IDS, "group")
 
 
 def frame(columns: Mapping[str, Any]) -> pd.DataFrame:
@@ -41,7 +44,12 @@ def frame(columns: Mapping[str, Any]) -> pd.DataFrame:
     are_numbers = not any(str in set(map(type, columns.get(name, ()))) for name in IDS)
     for name, kind in COLUMNS.items():
         values = columns.get(name, [None] * size)
-        if kind is SampleId:
+        if name == "group":
+            if name in columns:
+                typed[name] = pd.Series(values, dtype=object).astype(
+                    object if str in set(map(type, values)) else "Int64"
+                )
+        elif kind is SampleId:
             typed[name] = pd.Series(values, dtype=object).astype("Int64" if are_numbers else object)
         elif kind is str:
             typed[name] = pd.Series(values, dtype=object).fillna("")
@@ -75,7 +83,7 @@ def as_csv(table: pd.DataFrame, keeps_digits: bool = True) -> str:
     """Text stays text in a spreadsheet. With `keeps_digits`, long integer ids stay whole too."""
     cells = {}
     for name in table:
-        if name in IDS and keeps_digits:
+        if name in NAMES and keeps_digits:
             cells[name] = [None if pd.isna(key) or key == "" else id_cell(key) for key in table[name].tolist()]
         elif not pd.api.types.is_numeric_dtype(table[name]):
             cells[name] = list(map(text_cell, table[name].tolist()))
@@ -118,7 +126,7 @@ def read_table(path: formats.Location, whole: bool = True) -> pd.DataFrame:
     if list(cells.columns[:2]) != ["sample", "score"]:
         raise ValueError(f"{path} is not a sample table: its first line does not begin with sample,score.")
     columns = {name: cells[name] for name in cells}
-    for name in columns.keys() & IDS:
+    for name in columns.keys() & NAMES:
         columns[name] = pd.Series(map(read_id, cells[name].tolist()), cells.index, object)
     is_damaged = cells.iloc[:, -1] == ""  # Every format ends its rows with a number.
     for name in (name for name in cells if COLUMNS.get(name) in (int, float) or name == "format"):

@@ -63,6 +63,14 @@ def read_details(folder: Location) -> Json:
     return _details(folder, stamp(folder, "[!.]*.json"))
 
 
+def read_group_reports(folder: Location) -> dict[int, Json]:
+    """By optimizer. Raises a `ValueError` if the run's groups were refused."""
+    contents = formats.read_json(formats.locate(folder, formats.GROUPS)) or {"optimizers": [], "refusal": None}
+    if contents["refusal"]:
+        raise ValueError(f"This run has no groups: {contents['refusal']}.")
+    return dict(contents["optimizers"])
+
+
 def has_ended(folder: Location) -> bool | None:
     """`False` if its fit is still running or was killed. Before format 3, a folder does not say."""
     try:

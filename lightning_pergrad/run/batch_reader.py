@@ -76,7 +76,7 @@ class BatchReader:
         self.why_unknown: str | None = None
 
     def read(self, batch: Any, origin: Origin | None = None) -> Batch:
-        has_ids = origin is not None or self._settings.sample_id is not None
+        has_ids = origin is not None or self._settings.sample_id is not None or self._settings.group is not None
         origin = origin or _NO_LOADER
         if origin.form is None and self._form in LISTED:  # A list's items may happen to be of one shape this time.
             origin = dataclasses.replace(origin, form=self._form)
@@ -163,6 +163,11 @@ class BatchReader:
             return origin.by_example(batch).columns[source], origin.is_confirmed
         except UnknownIds as why:
             raise ValueError(f"{setting} is {source!r}, which only the loader's items have, and {why}") from None
+
+    def if_in_order(self, is_confirmed: Confirmation) -> Confirmation:
+        """What tells, besides that, whether the step has kept the order of the latest batch."""
+        checks = [check for check in (is_confirmed, self._is_step_in_order) if check is not None]
+        return (lambda: all(check() for check in checks)) if checks else None
 
     def say_if_unconfirmed(self, final: bool) -> None:
         if final or self._doubted >= _PATIENCE:

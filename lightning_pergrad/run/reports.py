@@ -15,6 +15,7 @@ from lightning_pergrad.base.containers import map_batch
 from lightning_pergrad.base.containment import PREVIEW, TRACK, WRITE, Safeguard
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.console import Console
+from lightning_pergrad.output.group_reports import GroupReport
 from lightning_pergrad.output.interval import Interval
 from lightning_pergrad.output.reporter import Destinations, Reporter
 from lightning_pergrad.run.illustrator import Illustrator
@@ -28,6 +29,7 @@ from lightning_pergrad.samples.passages import Decoder
 from lightning_pergrad.samples.preview_data import previews_in, without_previews
 from lightning_pergrad.samples.previews import PreviewContext
 from lightning_pergrad.samples.ranking import WATCHED
+from lightning_pergrad.statistics.group_names import TOO_MANY
 from lightning_pergrad.statistics.outliers import Outlier
 from lightning_pergrad.statistics.ranks import Ranks
 from lightning_pergrad.statistics.step_table import StepTable
@@ -85,10 +87,13 @@ class Reports:
         self._continue(state)
 
     def add(self, tables: Sequence[StepTable]) -> None:
+        was_refused = self.state.groups.is_refused
         for table in tables:
             with self._safeguard(TRACK):
                 self.state.add(table, keeps_samples=self._writes)
             self._tell_of_samples()
+        if self.state.groups.is_refused and not was_refused:
+            self._safeguard.report("keep figures by group", ValueError(TOO_MANY))
 
     def settle(self) -> None:
         """Bring the sample table up to date, with the steps that were waiting for more evidence."""
@@ -136,20 +141,27 @@ class Reports:
         self.names_ranks = self.state.by_rank
         return wanted
 
-    def intervals(self) -> list[Interval]:
+    def _groups(self, final: bool) -> dict[int, GroupReport]:
+        with self._safeguard(TRACK):
+            return self.state.group_reports(exact=final)
+        return {}
+
+    def intervals(self, groups: dict[int, GroupReport] | None = None) -> list[Interval]:
         """For each optimizer that has stepped since the last report, a summary of those steps."""
         state, intervals = self.state, []
+        groups = self._groups(final=False) if groups is None else groups
         with self._safeguard(TRACK):
             for optimizer, tracker in sorted(state.trackers.items()):
                 if steps := [each for each in state.backlog if each[0].optimizer == optimizer]:
-                    intervals.append(Interval.of(steps, tracker, self._to.prefix(optimizer)))
+                    intervals.append(Interval.of(steps, tracker, groups.get(optimizer), self._to.prefix(optimizer)))
         return intervals
 
     def report(self, final: bool = False, alone: bool = False, reader: Reader | None = None) -> list[Interval]:
         """Write out the backlog. Collective, unless an exception has left this rank `alone`."""
         if final:
             self.settle()
-        state, intervals, found = self.state, self.intervals(), RankEvidence({}, {})
+        groups = self._groups(final)
+        state, intervals, found = self.state, self.intervals(groups), RankEvidence({}, {})
         outliers: list[Outlier] = []
         wanted: list[SampleId] = []
         try:
@@ -164,8 +176,8 @@ class Reports:
             if final:
                 self._illustrator.finish(state, alone, reader)
             if self._writes:
-                self._write(intervals, extreme, final)
-                self._say(intervals, outliers, final)
+                self._write(intervals, groups, extreme, final)
+                self._say(intervals, groups, outliers, final)
         finally:
             state.clear_backlog()
         if (on_outlier := self._settings.on_outlier) is not None:
@@ -201,7 +213,9 @@ class Reports:
             details.class_names = None if names is None else list(names)
         return outliers
 
-    def _write(self, intervals: list[Interval], extreme: list[Outlier], final: bool) -> None:
+    def _write(
+        self, intervals: list[Interval], groups: dict[int, GroupReport], extreme: list[Outlier], final: bool
+    ) -> None:
         state, reporter = self.state, self._reporter
         is_claimed = bool(intervals or (final and self.console.introduced)) and self._claim()
         with self._safeguard(WRITE):
@@ -215,10 +229,14 @@ class Reports:
                 reporter.write_history(intervals, state.carried, first_step, self._resumed)
                 reporter.write_outliers(intervals, extreme)
         with self._safeguard(WRITE):
+            reporter.write_groups(groups, TOO_MANY if state.groups.is_refused else None, final)
+        with self._safeguard(WRITE):
             illustrate = functools.partial(self._illustrator.keep_up, state.album)
             reporter.write_samples(state.samples, state.details, state.album, illustrate, final)
 
-    def _say(self, intervals: list[Interval], outliers: list[Outlier], final: bool) -> None:
+    def _say(
+        self, intervals: list[Interval], groups: dict[int, GroupReport], outliers: list[Outlier], final: bool
+    ) -> None:
         state = self.state
         for table, _ in state.backlog:
             self.console.comment(table, outliers)
@@ -227,7 +245,7 @@ class Reports:
                 self.console.follow(interval)
             if final:
                 ranking = state.samples.rank(0, compare=True)
-                self.console.conclude(state.trackers, state.details.outliers, ranking, self._reporter.folder)
+                self.console.conclude(state.trackers, groups, state.details.outliers, ranking, self._reporter.folder)
 
     def _claim(self) -> bool:
         """Whether there is a folder, and it is this run's to write to."""

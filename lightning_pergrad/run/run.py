@@ -31,6 +31,7 @@ from lightning_pergrad.output.reporter import Destinations
 from lightning_pergrad.run import wrappers
 from lightning_pergrad.run.batch_reader import BatchReader
 from lightning_pergrad.run.cadence import Cadence
+from lightning_pergrad.run.group_reader import GroupReader
 from lightning_pergrad.run.micro_batch import MicroBatch
 from lightning_pergrad.run.progress import Stage, why_idle
 from lightning_pergrad.run.reductions import ReductionReader
@@ -94,6 +95,8 @@ class Run:
         self._reader = BatchReader(settings, safeguard, self._console.say)
         vocabularies = {layer.num_embeddings for layer in self._model.modules() if isinstance(layer, nn.Embedding)}
         self._describer = InputDescriber(self._examiner.context.id_key, vocabularies)
+        self.groups = GroupReader(settings.group_source, self._reader, safeguard, self._console.say)
+        self.groups.go_on_from(state.groups, ranks.count)
         self.cadence = Cadence(settings.cadence, log_every_n_steps, ranks, self._console.say)
         self.skipper = Skipper(self._model, settings.skip, ranks, safeguard, self._console.say)
         self._current: tuple[Session, MicroBatch] | None = None
@@ -162,6 +165,9 @@ class Run:
             described = Batch(1, ()) if self._is_empty else described
             if described.size > 1 and not described.fields and self._is_compiled():
                 self._history.graphs.refusal, self._history.graphs.is_eager = Reason(Cause.NO_TENSORS), True
+            notes = self._note(described, origin)
+            with torch_internals.measuring():
+                projection = self.groups.note(described, origin, notes, self._selection.tensors)
             options = Options(
                 fallback=self.settings.fallback,
                 several_backwards=self._has_several_backwards,
@@ -169,10 +175,11 @@ class Run:
                 sums=self.ranks.together and not self._commits,
                 losses=True,
                 features=origin is not None or self.settings.sample_id is not None,
+                projection=projection,
             )
             kind = PiecewiseSession if self.expects_pieces else Session
             session = kind(self._measured, self._history, described.size, options, tensors, self._window)
-            micro = MicroBatch(session, described, self._note(described, origin), self._examiner, self._describer)
+            micro = MicroBatch(session, described, notes, self._examiner, self._describer)
             self._window.add(micro, tensors)
             self._current = session, micro
             session.open(described, own)
@@ -292,6 +299,7 @@ class Run:
             why = Reason(Cause.COMMUNICATION_HOOK)
         entries, self._collected, self._has_failed = self._collected, {}, False
         self._commits += 1
+        self.groups.schedule.advance()
         device = next(iter(self._selection.tensors.values())).device
         self.steps.add(Commit(step, self._selection.layers, entries, why), device)
         if logs or self._commits == 1 or (self.ranks.count == 1 and self._history.graphs.refusal):
@@ -345,6 +353,8 @@ class Run:
         """Wait for the device, and bring the run's state up to date."""
         tables = self.steps.drain(timeout)
         self._reports.add(tables)
+        if self._reports.state.groups.is_refused:
+            self.groups.stop()
         with self.safeguard(TRACK):
             if self._renamings != self._reports.renamings:
                 self._describer.forget()
@@ -389,6 +399,7 @@ class Run:
         self.steps.drain()
         self._describer.forget()
         self._reports.restore(state)
+        self.groups.go_on_from(state.groups, self.ranks.count)
 
     def begin_epoch(self, outline: DatasetOutline, step: int) -> None:
         """From `step` on, ids are the indices of these datasets."""

@@ -3,13 +3,14 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from lightning_pergrad.backward.options import Reduction, check_count, check_reduction
 from lightning_pergrad.batch.description import BatchFormat, Examples
 from lightning_pergrad.samples.vocabulary import check_vocabulary
+from lightning_pergrad.statistics.group_names import MOST_GROUPS, TOO_MANY, as_names
 from lightning_pergrad.statistics.outliers import Outlier
 
 # A config's value takes the first type that fits, and any text fits `str`. A function that is named there would have
@@ -17,9 +18,12 @@ from lightning_pergrad.statistics.outliers import Outlier
 Patterns = Sequence[str] | str | None
 BatchSize = int | Callable[[Any], int] | None
 SampleIdSource = int | str | Callable[[Any], Any] | None
+GroupSource = Sequence[int | str | None] | bool | int | str | Callable[[Any], Any] | None
 PreviewSource = Callable[[Any], Any] | bool | None
 OnOutlier = Callable[[Outlier], None] | None
 Skip = Literal["nonfinite", "outliers"] | None
+#: As `group`, this takes several loaders' examples apart also where their batches are of one size.
+LOADER = "loader"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Settings:
     include: Patterns
     exclude: Patterns
     sample_id: SampleIdSource
+    group: GroupSource
     preview: PreviewSource
     tokenizer: Any
     class_names: Sequence[str] | None
@@ -82,8 +87,32 @@ class Settings:
 
     @functools.cached_property
     def format(self) -> BatchFormat:
-        carried = tuple(source for source in [self.sample_id] if isinstance(source, str))
-        return BatchFormat(self.batch_dim, self.packed, self.examples, self.sample_id is None, carried=carried)
+        group = self.group_source
+        return BatchFormat(
+            self.batch_dim,
+            self.packed,
+            self.examples,
+            identifies=self.sample_id is None,
+            carried=tuple(source for source in (self.sample_id, group) if isinstance(source, str) and source != LOADER),
+            needs_indices=isinstance(group, tuple),
+            splits_loaders=group == LOADER,
+        )
+
+    @functools.cached_property
+    def group_source(self) -> Any:
+        """The setting `group`, with a sequence of any kind as a tuple of names."""
+        group: Any = self.group
+        if group is None or group is False or type(group) in (str, int) or callable(group):
+            return group
+        if isinstance(group, Mapping | Set | bytes) or not hasattr(group, "__len__") or not len(group):
+            raise TypeError(
+                "group must be a key of the batch, a function of it, or a sequence with an entry for each sample, "
+                f"not {group!r:.80}."
+            )
+        names = tuple(as_names(group))
+        if len(set(names) - {None}) > MOST_GROUPS:
+            raise ValueError(f"{TOO_MANY}.")
+        return names
 
     @property
     def name_among_others(self) -> str | None:

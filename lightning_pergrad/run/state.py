@@ -12,6 +12,7 @@ import numpy as np
 from lightning_pergrad.base.aliases import Json, SampleId
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.folder import Claimant
+from lightning_pergrad.output.group_reports import GroupReport
 from lightning_pergrad.output.stored import History, find_previews
 from lightning_pergrad.samples.admission import Admission, HeldSteps, IdChange, on_rank
 from lightning_pergrad.samples.details import SampleDetails
@@ -20,6 +21,7 @@ from lightning_pergrad.samples.preview_data import Album, with_previews, without
 from lightning_pergrad.samples.revisits import Conclusion
 from lightning_pergrad.samples.sample_table import SampleTable
 from lightning_pergrad.samples.usual import Usual, UsualError
+from lightning_pergrad.statistics.group_book import GroupBook
 from lightning_pergrad.statistics.outliers import Flagged, Outlier
 from lightning_pergrad.statistics.step_table import StepTable
 from lightning_pergrad.statistics.tracker import Tracker
@@ -31,9 +33,10 @@ def _unique_name() -> str:
 
 @dataclass
 class RunState:
-    """Every rank keeps the same trackers. The rest is rank 0's alone."""
+    """Every rank keeps the same trackers and groups. The rest is rank 0's alone."""
 
     trackers: dict[int, Tracker] = field(default_factory=dict)
+    groups: GroupBook = field(default_factory=GroupBook)
     samples: SampleTable = field(default_factory=SampleTable)
     details: SampleDetails = field(default_factory=SampleDetails)
     album: Album = field(default_factory=dict)
@@ -64,6 +67,7 @@ class RunState:
             self.trackers[table.optimizer] = Tracker(table.layers.names)
         if self.by_rank and not np.isnan(table.examples.prints).all():
             table, _ = IdChange(0, by_rank=True).applied(table, {})
+        table = self.groups.add(table)
         flagged = self.trackers[table.optimizer].add(table)
         self.backlog.append((table, flagged))
         self.revision = _unique_name()
@@ -140,12 +144,19 @@ class RunState:
         named = zip(("", *tracker.layers), (1, *tracker.usual), tracker.noise_scales()[0].T.tolist(), strict=True)
         return {name: tuple(row) for name, usual, row in named if usual > 0}
 
+    def group_reports(self, exact: bool) -> dict[int, GroupReport]:
+        """For each optimizer that has groups. Unless `exact`, their suspects are counted only now and then."""
+        names, windows = self.groups.names, self.groups.by_optimizer
+        suspects = self.samples.suspects_by_group(exact) if windows and len(self.samples) else None
+        return {optimizer: GroupReport(names, each, suspects) for optimizer, each in windows.items()}
+
     def state(self) -> dict[str, Any]:
         """Tensors and plain values only, so that it loads with `weights_only=True`."""
         unreported = [*self.carried, *(outlier for _, flagged in self.backlog for outlier in flagged.values())]
         return {
             "version": formats.VERSION,
             "trackers": {index: tracker.state() for index, tracker in self.trackers.items()},
+            "groups": self.groups.state(),
             "samples": self.samples.state(),
             "admission": self.admission.state(),
             "by_rank": self.by_rank,
@@ -166,6 +177,7 @@ class RunState:
             )
         restored = cls(
             trackers={index: Tracker.restore(tracker) for index, tracker in state["trackers"].items()},
+            groups=GroupBook.restore(state.get("groups")),
             samples=SampleTable.restore(state["samples"]),
             admission=Admission.restore(state.get("admission")),
             by_rank=state.get("by_rank", False),

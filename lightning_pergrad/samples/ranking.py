@@ -26,6 +26,8 @@ class Ranking:
     #: Of all samples, not only of these: how many there are, and how many have each cause.
     total: int
     counts: dict[str, int]
+    #: How many of each group have a cause.
+    by_group: Array
     #: A key of `causes.BASES`.
     basis: str
     #: How many samples were searched for copies.

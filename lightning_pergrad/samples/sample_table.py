@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from lightning_pergrad.base.aliases import Array, SampleId
-from lightning_pergrad.samples.causes import CAUSES, SPOILED, Judge, Means, Verdicts
+from lightning_pergrad.samples.causes import CAUSES, SPOILED, Means, Verdicts
 from lightning_pergrad.samples.index import SampleIndex, as_array, grown
+from lightning_pergrad.samples.judges import Judges
 from lightning_pergrad.samples.neighbours import Neighbours
 from lightning_pergrad.samples.ranking import OF_EACH_CAUSE, WATCHED, WATCHED_OF_EACH, Ranking, choose
 from lightning_pergrad.samples.usual import Usual, relative
+from lightning_pergrad.statistics.group_names import GroupName
 from lightning_pergrad.statistics.step_table import StepTable
 
 #: Sums over a sample's visits, which a checkpoint holds as one matrix. `loss` is relative to the usual one.
@@ -27,6 +29,7 @@ _COLUMNS: dict[str, tuple[type, float]] = {
     **dict.fromkeys(("cross_roughness", "variety", "rarity", "label_prob"), (np.float16, np.nan)),
     **dict.fromkeys(("rival_prob", "second_prob"), (np.float16, 0)),
     **dict.fromkeys(("label", "rival", "second"), (np.int32, -1)),
+    "group": (np.int16, -1),
 }
 #: A label that differs between visits, such as a place in the batch, is not the sample's.
 _CHANGING = -2
@@ -47,8 +50,11 @@ class SampleTable:
         self._usual: dict[int, Usual] = defaultdict(Usual)
         self._supervised, self._reads_losses = False, True
         #: The cut-offs as they last were, and the number of visits since.
-        self._judge: Judge | None = None
+        self._judges: Judges | None = None
         self._unjudged = 0
+        self._group_names: tuple[GroupName, ...] = ()
+        #: Each group's number of suspects as it last was, and the number of visits since.
+        self._suspects, self._uncounted = np.zeros(0, int), 0
         #: Each slot's copy, if no sketch has changed since they were sought.
         self._copies: Array | None = None
         #: Under a `Subset`, each id's index in the dataset beneath.
@@ -83,6 +89,7 @@ class SampleTable:
         sketches = examples.input_sketches[rows], examples.input_keys[rows], examples.view_sketches[rows]
         self._neighbours.put(slots, *sketches, features)
         self._copies, self._unjudged = None, self._unjudged + len(slots)
+        self._note_groups(table.group_names, slots, visits.pop("group"))
         for rows in _in_rounds(visits["slot"]):
             own = _at(visits, rows)
             slots = own["slot"]
@@ -97,6 +104,13 @@ class SampleTable:
                 self._average(name, slots, rates, own[name])
             if (own["label"] >= 0).any():
                 self._add_votes(own)
+
+    def _note_groups(self, names: tuple[GroupName, ...], slots: Array, groups: Array) -> None:
+        self._group_names, self._uncounted = names, self._uncounted + len(slots)
+        if names:
+            self._column("group")[slots[groups >= 0]] = groups[groups >= 0]
+        else:  # There may have been some, until they became too many.
+            self._columns.pop("group", None)
 
     def _visits(self, table: StepTable, is_usable: Array, flagged: Iterable[int], is_ruined: Array) -> dict[str, Array]:
         """What each example adds to its sample's columns."""
@@ -123,6 +137,7 @@ class SampleTable:
         discount = (1 - of_losses[1].clip(1e-3, 10)) * (is_sound & reads & (examples.labels >= 0))
         return {
             "id": examples.ids,
+            "group": examples.groups,
             # Once the weights are spoiled no gradient is finite, and that is not these examples' fault.
             "counted": is_usable & (is_sound | is_flagged | is_empty),
             "visits": np.ones(len(errors)),
@@ -236,12 +251,13 @@ class SampleTable:
 
     def _fit(self, count: int) -> None:
         """Take the cut-offs from about `count` samples."""
-        reference = self._means(np.arange(0, len(self), 1 + len(self) // count))
-        self._judge, self._unjudged = Judge(reference, self._supervised), 0
+        groups = self._column("group")[: len(self)] if self._group_names else np.zeros(0, int)
+        self._judges, self._unjudged = Judges(self._means, len(self), groups, count, self._supervised), 0
 
     def _verdicts(self, slots: Array, copies: Array | None = None) -> Verdicts:
-        assert self._judge is not None
-        return self._judge(self._means(slots), np.zeros(len(slots), bool) if copies is None else copies[slots] >= 0)
+        assert self._judges is not None
+        has_copy = np.zeros(len(slots), bool) if copies is None else copies[slots] >= 0
+        return self._judges(self._means, slots, self._read("group", slots), has_copy)
 
     def rank(self, count: int, compare: bool = False) -> Ranking:
         """The `count` most suspect samples, and the most telling of each cause. Duplicates are sought on `compare`."""
@@ -250,19 +266,28 @@ class SampleTable:
         self._fit(_CHUNK)
         return self._rank(np.arange(len(self)), count, OF_EACH_CAUSE, self._copies if compare else None)
 
+    def suspects_by_group(self, exact: bool) -> Array:
+        """Unless `exact`, they are counted again only after half as many visits as there are samples."""
+        if exact:
+            return self.rank(0, compare=True).by_group
+        if 2 * self._uncounted >= len(self) or not len(self._suspects):
+            self._suspects, self._uncounted = self.rank(0).by_group, 0
+        return self._suspects
+
     def watched_among(self, ids: Array) -> list[SampleId]:
         """Those of these samples that should have previews. The time that this takes does not grow with the table."""
-        if self._judge is None or 2 * self._unjudged >= len(self):
+        if self._judges is None or 2 * self._unjudged >= len(self):
             self._fit(_FEW)
         slots = self._index.find(ids)
         return self._rank(np.unique(slots[slots >= 0]), WATCHED, WATCHED_OF_EACH, None).ids
 
     def _rank(self, among: Array, count: int, of_each_cause: int, copies: Array | None) -> Ranking:
-        tally, unread = np.zeros(len(CAUSES), int), 0
+        tally, unread, by_group = np.zeros(len(CAUSES), int), 0, np.zeros(len(self._group_names) + 1, int)
         best = [np.empty(0, int), np.empty(0), np.empty(0, np.int8), np.empty(0)]
         for slots in _chunks(among):
             verdicts = self._verdicts(slots, copies)
             tally += np.bincount(verdicts.codes, minlength=len(CAUSES))
+            by_group += np.bincount(self._read("group", slots[verdicts.codes > 0]) + 1, minlength=len(by_group))
             unread += int(self._is_unread(slots).sum())
             new = slots, verdicts.scores, verdicts.codes, self._priorities(slots, verdicts, copies)
             best = [np.append(*pair) for pair in zip(best, new, strict=True)]
@@ -276,7 +301,8 @@ class SampleTable:
         counts = dict(zip(CAUSES[1:], tally[1:].tolist(), strict=True))
         basis = "mixed" if unread + counts["empty"] < len(among) else "gradient_norm"
         compared = 0 if copies is None else len(self._neighbours.searchable())
-        return Ranking(columns, columns.pop("priority"), len(among), counts, basis if unread else "loss", compared)
+        basis = basis if unread else "loss"
+        return Ranking(columns, columns.pop("priority"), len(among), counts, by_group[1:], basis, compared)
 
     def _priorities(self, slots: Array, verdicts: Verdicts, copies: Array | None) -> Array:
         """Rare samples go by their rarity, and copies side by side."""
@@ -289,6 +315,7 @@ class SampleTable:
         visits, partners = self._read("visits", slots), np.full(len(slots), None, object)
         if copies is not None:
             partners[copies[slots] >= 0] = self._index.ids[copies[slots][copies[slots] >= 0]]
+        groups = np.array([*self._group_names, None], object)[self._read("group", slots)]
         favoured = np.where(means.rival_probs > means.label_probs, means.rivals, means.labels)
         return {
             "sample": self._index.ids[slots].astype(object),
@@ -299,6 +326,7 @@ class SampleTable:
             ),
             "score": verdicts.scores,
             "cause": np.array(CAUSES, object)[verdicts.codes],
+            **({"group": groups} if self._group_names else {}),
             "relative_loss": np.where(is_unread, np.nan, means.errors),
             "input_oddness": verdicts.oddness,
             "mean_norm": self._read("norm", slots) / visits,
@@ -334,6 +362,7 @@ class SampleTable:
             "keyed": torch.from_numpy(np.stack([self._read(name, keyed) for name in _SUMS], 1)),
             "more": {name: torch.from_numpy(self._column(name)[order]) for name in more},
             "usual": {index: usual.state() for index, usual in self._usual.items()},
+            "group_names": list(self._group_names),
             "supervised": self._supervised,
             "reads_losses": self._reads_losses,
         }
@@ -349,6 +378,7 @@ class SampleTable:
             columns = dict(zip(_SUMS, sums.numpy(force=True).T, strict=True))
             table._insert(ids, columns | {name: values[rows] for name, values in more.items()})
         table._usual.update({index: Usual.restore(usual) for index, usual in state["usual"].items()})
+        table._group_names = tuple(state.get("group_names", ()))
         table._supervised, table._reads_losses = state["supervised"], state["reads_losses"]
         return table
 

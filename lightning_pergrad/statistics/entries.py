@@ -22,12 +22,23 @@ from lightning_pergrad.engine.result import BatchResult, Coupling
 from lightning_pergrad.plan.pooling import Pooling
 from lightning_pergrad.plan.terms import LossKind, Remainder
 from lightning_pergrad.statistics.coverage import Coverage, Layers, Names, extent_of
+from lightning_pergrad.statistics.group_names import Members
 from lightning_pergrad.statistics.ledger import Ledger, Span
 from lightning_pergrad.tracing.attention import ACROSS
 
 _UNSEEN = Reason(Cause.LOSS_UNREAD, "its backward pass could not be followed")
 #: On the first step, this many small parameters show whether `.grad` is the mean over ranks.
 _PROBES = 4
+
+
+class GroupNotes(NamedTuple):
+    """What the loop knows of a micro-batch's groups."""
+
+    #: See `SketchSchedule`.
+    window: int
+    #: Each example's group, or what gives those from the integers that the ledger has as "groups".
+    names: Members | Callable[[Array], Members]
+    is_confirmed: Callable[[], bool] | None
 
 
 @dataclass
@@ -55,6 +66,7 @@ class BatchNotes:
     #: More such columns, which describe the examples' data, and whether they do so in full.
     description: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     is_described: bool = False
+    groups: GroupNotes | None = None
     #: The examples that may be shown later, and with `save_batches` a copy of the whole batch.
     excerpt: Any = None
     copy: Any = None
@@ -88,12 +100,14 @@ class BatchEntry(NamedTuple):
     @classmethod
     def of(cls, result: BatchResult, notes: BatchNotes, ledger: Ledger) -> "BatchEntry":
         losses, ids = result.losses, notes.ids if result.read_batch else None
+        groups = notes.groups if result.read_batch else None
         tensors = {
             "sq_norms": result.sq_norms,
             "checked_sq_norms": result.example_sq_norms() if result.findings else None,
             "sq_totals": result.sq_totals,
             "loss_scale": result.loss_scale,
             "features": result.features,
+            "gradient_sketches": result.sketches,
             "crossing": result.coupling.crossing,
             "total": losses.total,
             "terms": losses.terms,
@@ -120,7 +134,7 @@ class BatchEntry(NamedTuple):
             size=result.size,
             names=result.names,
             spans=ledger.write(tensors),
-            notes=dataclasses.replace(notes, ids=ids if isinstance(ids, list) else None, columns={}, description={}),
+            notes=dataclasses.replace(notes, ids=ids if isinstance(ids, list) else None, columns={}, description={}, groups=groups),
             uncovered=result.uncovered,
             slow=result.slow,
             findings=result.findings,

@@ -16,6 +16,7 @@ from lightning_pergrad.base.reasons import Reason
 from lightning_pergrad.statistics.coverage import Layers, Names
 from lightning_pergrad.statistics.entries import BatchEntry, StepEntry
 from lightning_pergrad.statistics.example_texts import Text, texts_of
+from lightning_pergrad.statistics.group_rows import GroupRow, read_group_row
 
 
 class RawColumns(NamedTuple):
@@ -101,6 +102,7 @@ class StepRow(NamedTuple):
     no_losses: Reason | None
     classes: int
     is_supervised: bool
+    groups: GroupRow
     #: On the first step, for a few small parameters: this rank's own gradient, and its count of `‖.grad‖²`.
     probes: Mapping[str, tuple[Array, float]]
 
@@ -114,6 +116,7 @@ def read_row(entry: StepEntry, uncovered: Mapping[str, Reason]) -> StepRow:
     layers, left_out = entry.layers, tuple(uncovered)
     by_layer = np.zeros((len(LayerSums._fields), len(layers.names) + 1))
     sums, matrices, counted, start = LayerSums(*by_layer), [np.empty((len(_COLUMNS), 0))], [], 0
+    scales = []
     for batch in entry.batches:
         loss_scale = abs(batch.spans["loss_scale"].array().item()) if "loss_scale" in batch.spans else 1.0
         if scale := entry.example_weight(batch) * loss_scale:
@@ -124,6 +127,7 @@ def read_row(entry: StepEntry, uncovered: Mapping[str, Reason]) -> StepRow:
                 matrices[-1][_COLUMNS["sq_share"]] = sq_norms.sum(0, float)
             sums.of_batches[:] += _own_totals(batch, layers, left_out)
             counted.append(batch)
+            scales.append(scale)
         start += batch.size
 
     names, totals = entry.totals.names, entry.totals.span.array().astype(float)
@@ -157,6 +161,7 @@ def read_row(entry: StepEntry, uncovered: Mapping[str, Reason]) -> StepRow:
         no_losses=next((b.unread for b in counted if b.unread and "recorded" not in b.spans), None),
         classes=max([batch.classes for batch in counted], default=0),
         is_supervised=any(batch.notes.is_supervised or "labels" in batch.spans for batch in counted),
+        groups=read_group_row(counted, scales, uncovered),
         probes=_probes(entry, totals, uncovered),
     )
 

@@ -20,6 +20,8 @@ from lightning_pergrad.statistics.coverage import Coverage, Layers
 from lightning_pergrad.statistics.entries import StepEntry
 from lightning_pergrad.statistics.example_losses import losses_of, predictions_of, tolerance
 from lightning_pergrad.statistics.example_texts import Text
+from lightning_pergrad.statistics.group_names import GroupName
+from lightning_pergrad.statistics.group_rows import GroupRow
 from lightning_pergrad.statistics.segments import Segments
 from lightning_pergrad.statistics.step_rows import VECTORS, LayerSums, RawColumns, StepRow, coarsest, joined_ids
 
@@ -67,6 +69,8 @@ class StepFacts(NamedTuple):
     is_supervised: bool = False
     #: The number of micro-batches on one rank.
     accumulation: int = 1
+    #: One for each rank.
+    groups: tuple[GroupRow, ...] = ()
     own: StepEntry | None = None
     start: int = 0
 
@@ -81,6 +85,8 @@ class ExampleColumns:
     #: The rank that had it, and the fingerprint of the loader's item.
     ranks: Array
     prints: Array
+    #: Its place among the table's `group_names`, or -1.
+    groups: Array
     norms: Array
     weights: Array
     #: Its loss in the units of its norm, the same for each counted target, and their number.
@@ -130,6 +136,8 @@ class StepTable:
     sq_norms: Array
     trained: Array
     noise: scatter.NoiseSamples
+    #: All that the run has had, once its `GroupBook` has seen the table.
+    group_names: tuple[GroupName, ...] = ()
 
     def facts_of(self, example: int) -> StepFacts:
         return self.facts[self.steps.containing(example)]
@@ -196,6 +204,7 @@ def build_table(joined: Sequence[JoinedStep]) -> StepTable:
         positions=raw.position.astype(int),
         ids=_counted_ids(joined, ids, steps, raw.position),
         ranks=np.repeat([rank for step in joined for rank in step.ranks], [sum(row.sizes) for row in rows]),
+        groups=np.full(len(norms), -1),
         norms=norms,
         weights=weights,
         terms=terms,
@@ -320,6 +329,7 @@ def _facts(
         classes=max([row.classes for row in step.rows]),
         is_supervised=any(row.is_supervised for row in step.rows),
         accumulation=max([len(row.sizes) for row in step.rows]),
+        groups=tuple([row.groups for row in step.rows]),
         own=step.own,
         start=step.start,
     )

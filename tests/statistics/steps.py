@@ -27,6 +27,7 @@ def step_table(norms, steps=1, is_supervised=False, **known):
     columns |= {"norms": np.asarray(norms, float), "positions": np.arange(count) % (count // steps)}
     columns["texts"] = np.fromiter(known.pop("texts", [None] * count), object)
     columns["ids"] = known.get("ids", np.zeros(count, int))
+    columns["groups"] = known.get("groups", np.full(count, -1))
     coverage, yes = Coverage(1, {}, {}, frozenset()), np.ones(steps, bool)
     facts = [StepFacts(step, coverage, has_ids="ids" in known, is_supervised=is_supervised) for step in range(steps)]
     sizes = np.full(steps, count // steps)

@@ -37,6 +37,7 @@ export function Sample({ subject, review, summary }) {
   const predicts = known(row?.prediction);
   const facts = row && [
     summary.causes.length > 0 && (CAUSES[row.cause] ?? "Ordinary"),
+    row.group && `source ${row.group}`,
     `score ${number(row.score)}`,
     row.cause === "rare" && `rarity ${number(row.rarity)}`,
     row.cause === "input" && `oddness ${number(row.input_oddness)}`,

@@ -18,6 +18,7 @@ const COLUMNS = {
   base_index: ["Base index", "Its index in the dataset under the Subset"],
   score: ["Score", "How suspect it is. A typical sample has about 1 or less"],
   cause: ["Cause", "What looks wrong with it"],
+  group: ["Source", "Its group, within which its cause was judged"],
   label: ["Label", "Its label, and the one that the model suggests"],
   target: ["Target", "The value that the loss held its prediction against"],
   prediction: ["Prediction", "The model's output at its last visit"],
@@ -48,7 +49,7 @@ export function Samples({ subject, run }) {
   const found = summary.causes.filter(({ count }) => count > 0);
   const lists = [[null, "Summary"], ...found.map(({ cause, count }) => [cause, CAUSES[cause], count]), ["all", "All", summary.samples], ["marked", "Marked", review.marks.size]];
   const tab = ([cause, title, count = null]) => html`
-    <button key=${cause} class="tag" aria-pressed=${cause === state.cause && !state.search} onClick=${() => go({ cause, search: "", rows: null, sample: cause === "marked" ? state.sample : null })}>
+    <button key=${cause} class="tag" aria-pressed=${cause === state.cause && !state.search} onClick=${() => go({ cause, group: [null, "marked"].includes(cause) ? null : state.group, search: "", rows: null, sample: cause === "marked" ? state.sample : null })}>
       ${title} ${count !== null && html`<b>${whole(count)}</b>`}
     </button>`;
   const content = isSummary ? Summary : state.cause === "marked" && !state.search ? Marked : Listing;
@@ -167,7 +168,7 @@ function Listing({ summary, review }) {
   const cause = summary.causes.find(({ cause }) => cause === state.cause && !state.search);
   // A page more than is shown lets the keys go on without waiting. A review resumes at the first sample without a mark.
   const fetched = PAGE + Math.max(state.rows ?? PAGE, PAGE * Math.floor(review.marks.size / PAGE));
-  const answer = useAnswer("samples", { run: review.run.run, cause: cause?.cause ?? null }, { rows: fetched, search: state.search, sort: cause ? null : state.sort });
+  const answer = useAnswer("samples", { run: review.run.run, cause: cause?.cause ?? null, group: state.group }, { rows: fetched, search: state.search, sort: cause ? null : state.sort });
   const { rows: all = [], found, total, search } = answer.value ?? {};
   usePinned(state.sample === null && all.length > 0 && { sample: (all.find(({ sample }) => !review.marks.has(sample)) ?? all[0]).sample });
   const count = useExtent(all);
@@ -184,7 +185,10 @@ function Listing({ summary, review }) {
   const leads = !rows.some((row) => row.sample === state.sample);
   const partial = total < summary.samples ? ` The table has the top ${whole(total)} of ${whole(summary.samples)} samples.` : "";
   const about = cause ? cause.meaning : search ? aboutSearch(answer.value) : "";
+  const source = state.group !== null && html`
+    <p><button class="tag" aria-pressed="true" aria-label="Show all sources" onClick=${() => go({ group: null, rows: null })}>Only ${all[0]?.group ?? state.group} <b>${whole(found)}</b> ×</button></p>`;
   return html`
+    ${source}
     ${(about || partial) && html`<${Note}>${about}${partial}<//>`}
     ${cause ? html`<${Gallery} rows=${rows} review=${review} paired=${cause.cause === "duplicate"} leads=${leads} />` : rows.length > 0 && html`<${Table} rows=${rows} review=${review} leads=${leads} />`}
     <${More} count=${count} total=${found} />`;
@@ -195,13 +199,13 @@ function Table({ rows, review, leads }) {
   const sort = state.sort ?? "-score";
   const heading = (key) => {
     const order = { [key]: "ascending", [`-${key}`]: "descending" }[sort] ?? "none";
-    const rising = order === "none" ? ["sample", "base_index", "label"].includes(key) : order === "descending";
+    const rising = order === "none" ? ["sample", "base_index", "group", "label"].includes(key) : order === "descending";
     return html`<th key=${key} class=${key} aria-sort=${order}><button title=${COLUMNS[key][1]} onClick=${() => adjust({ sort: rising ? key : `-${key}` })}>${COLUMNS[key][0]}</button></th>`;
   };
   const short = abbreviator(rows.map((row) => row.sample), 26);
   const cell = (row) => (key) => {
     const value = row[key] ?? null;
-    const special = { sample: () => short(value), cause: () => value, label: () => html`<${Labels} row=${row} names=${review.names} />`, flags: () => whole(value), base_index: () => value };
+    const special = { sample: () => short(value), cause: () => value, group: () => value, label: () => html`<${Labels} row=${row} names=${review.names} />`, flags: () => whole(value), base_index: () => value };
     return html`<td class=${key} title=${key === "sample" ? value : undefined}>${value === null ? key === "score" && "not finite" : (special[key]?.() ?? number(value))}</td>`;
   };
   const line = (row) => html`

@@ -25,6 +25,9 @@ const FIELDS = {
   metric: [oneOf("norm", "variance", "noise"), "norm"],
   // The modules that are folded or opened against their default.
   toggled: [strings, null],
+  // The sources on the charts, which keep their places as the runs do, and the one whose samples are listed.
+  drawn: [strings, null],
+  group: [text, null],
   cause: [text, null],
   search: [text, ""],
   sort: [text, null],
@@ -36,7 +39,7 @@ const FIELDS = {
 
 /** What means nothing in another optimizer, and in another run. */
 export const OF_OPTIMIZER = { step: null, position: null };
-export const OF_RUN = { ...OF_OPTIMIZER, optimizer: null, from: null, to: null, toggled: null, cause: null, search: "", sort: null, rows: null, sample: null };
+export const OF_RUN = { ...OF_OPTIMIZER, optimizer: null, from: null, to: null, toggled: null, drawn: null, group: null, cause: null, search: "", sort: null, rows: null, sample: null };
 
 const isOurs = (part) => part.startsWith(`${TAB}.`);
 const parts = () => parent.location.hash.slice(1).split("&").filter(Boolean);

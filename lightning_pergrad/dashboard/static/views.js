@@ -4,11 +4,13 @@
 import { Layers } from "./layers.js";
 import { Overview } from "./overview.js";
 import { Samples } from "./samples.js";
+import { Sources } from "./sources.js";
 import { Step } from "./step.js";
 
 export const VIEWS = {
   overview: { title: "Overview", draw: Overview },
   layers: { title: "Layers", draw: Layers },
+  sources: { title: "Sources", draw: Sources, file: "groups.json" },
   samples: { title: "Samples", draw: Samples },
   step: { title: "Step", draw: Step },
 };
