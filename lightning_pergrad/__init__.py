@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from lightning_pergrad.api.monitor import Monitor
     from lightning_pergrad.api.verify import Verification, VerifiedParameter, verify
     from lightning_pergrad.factors import Factor, Outer, Scattered
+    from lightning_pergrad.influence.explanation import Explanation
     from lightning_pergrad.integration.callback import PerGradCallback
     from lightning_pergrad.results import (
+        read_explanations,
         read_group_cosines,
         read_groups,
         read_history,
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
         read_samples,
         write_marks,
     )
+    from lightning_pergrad.integration.explaining import explain
     from lightning_pergrad.rules import Decline, Use, register_rule
     from lightning_pergrad.run.micro_batch import record_losses
     from lightning_pergrad.statistics.measurement import Measurement
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Decline",
+    "Explanation",
     "Factor",
     "Measurement",
     "Monitor",
@@ -42,8 +46,10 @@ __all__ = [
     "Verification",
     "VerifiedParameter",
     "capture",
+    "explain",
     "jacobian",
     "keeps_examples_apart",
+    "read_explanations",
     "read_group_cosines",
     "read_groups",
     "read_history",
@@ -58,6 +64,7 @@ __all__ = [
 # Names load on first use, so that a plain loop never imports Lightning, and TensorBoard never imports torch.
 _HOMES = {
     "Decline": "rules",
+    "Explanation": "influence.explanation",
     "Factor": "factors",
     "Measurement": "statistics.measurement",
     "Monitor": "api.monitor",
@@ -72,8 +79,10 @@ _HOMES = {
     "Verification": "api.verify",
     "VerifiedParameter": "api.verify",
     "capture": "api.capture",
+    "explain": "integration.explaining",
     "jacobian": "api.jacobian",
     "keeps_examples_apart": "tracing.declared",
+    "read_explanations": "results",
     "read_group_cosines": "results",
     "read_groups": "results",
     "read_history": "results",

@@ -21,6 +21,7 @@ class Digits(LightningDataModule):
         duplicates: Replace this many samples with near copies of others.
         stamped: Give this many images a white corner and the label 0, as a backdoor would.
         unlabelled: Give this many samples the label -100, which the loss ignores.
+        held_out: Keep this many images for validation. Under `stamped`, three of these get the corner alone.
     """
 
     def __init__(
@@ -32,16 +33,22 @@ class Digits(LightningDataModule):
         duplicates: int = 0,
         stamped: int = 0,
         unlabelled: int = 0,
+        held_out: int = 0,
     ) -> None:
         super().__init__()
         check_count("batch_size", batch_size, 1)
         check_count("unscaled", unscaled, 0)
+        check_count("held_out", held_out, 0)
         counts = {"wrong_labels": wrong_labels, "noisy": noisy, "duplicates": duplicates}
         counts |= {"stamped": stamped, "unlabelled": unlabelled}
         for name, count in counts.items():
             check_count(name, count, 0)
         digits, generator = load_digits(), torch.Generator().manual_seed(0)
         images, labels = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target)
+        if held_out >= len(labels):
+            raise ValueError(f"held_out must be less than {len(labels)}, not {held_out}.")
+        images, held_images = images.split([len(images) - held_out, held_out])
+        labels, held_labels = labels.split([len(labels) - held_out, held_out])
         sizes = [*counts.values(), duplicates]
         if sum(sizes) > len(labels):
             names = " and ".join(name for name, count in counts.items() if count)
@@ -56,8 +63,15 @@ class Digits(LightningDataModule):
         labels[copies] = labels[originals]
         images[marked, :, :2, :2], labels[marked] = 1, 0
         labels[blank] = -100
+        triggered = held_labels.nonzero()[: 3 if stamped else 0, 0]
+        held_images[triggered, :, :2, :2] = 1
 
         self.batch_size, self.dataset = batch_size, TensorDataset(images, labels)
+        self.validation = TensorDataset(held_images, held_labels)
+        #: The validation images that are stamped.
+        self.triggered = set(triggered.tolist())
+        if held_out:  # Lightning warns of a module that has this method and no use for it.
+            self.val_dataloader = self._held_out  # type: ignore[method-assign]
         #: The samples whose labels are wrong.
         self.planted = set(wrong.tolist())
         #: All samples with a planted fault, by the cause that the sample table should give them.
@@ -71,6 +85,9 @@ class Digits(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
         return DataLoader(self.dataset, self.batch_size, shuffle=True)
+
+    def _held_out(self) -> DataLoader[tuple[Tensor, ...]]:
+        return DataLoader(self.validation, self.batch_size)
 
 
 class Classifier(LightningModule):

@@ -12,8 +12,9 @@ from transformers.utils.import_utils import is_datasets_available
 from lightning_pergrad.api.monitor import Monitor
 from lightning_pergrad.backward.options import check_count
 from lightning_pergrad.base.containment import Safeguard
-from lightning_pergrad.integration import training
 from lightning_pergrad.integration.lineage import watch_datasets
+from lightning_pergrad.influence.explanation import Explanation
+from lightning_pergrad.integration import after_fit, training
 from lightning_pergrad.integration.training import Training
 from lightning_pergrad.run.settings import Settings
 from lightning_pergrad.statistics.measurement import Measurement
@@ -38,11 +39,17 @@ class PerGradTrainerCallback(TrainerCallback):
         log_dir: Where TensorBoard's events and the `pergrad` folder go. By default, with the Trainer's own events if
             it reports to TensorBoard, and otherwise in its `output_dir`.
         log_every_n_steps: By default, the Trainer's `logging_steps`.
-        settings: The arguments of `PerGradCallback`. Without a `reduction`, that follows what the Trainer does.
+        explain: How many of the worst rows of the `eval_dataset` to explain when training ends.
+        settings: The other arguments of `PerGradCallback`. Without a `reduction`, that follows what the Trainer does.
     """
 
     def __init__(
-        self, log_dir: str | os.PathLike[str] | None = None, *, log_every_n_steps: int | None = None, **settings: Any
+        self,
+        log_dir: str | os.PathLike[str] | None = None,
+        *,
+        log_every_n_steps: int | None = None,
+        explain: int = 0,
+        **settings: Any,
     ) -> None:
         names = [field.name for field in dataclasses.fields(Settings)]
         if unknown := [name for name in settings if name not in names]:
@@ -55,6 +62,10 @@ class PerGradTrainerCallback(TrainerCallback):
         self._settings = Settings.among(defaults | settings)
         self._options: dict[str, Any] = settings | {"log_dir": log_dir, "log_every_n_steps": log_every_n_steps}
         self._training: Training | None = None
+        check_count("explain", explain, 0)
+        self._explain, self._will_explain = explain, False
+        #: With `explain`, what was found when training ended.
+        self.explanation: Explanation | None = None
 
     @property
     def last(self) -> Measurement | None:
@@ -70,12 +81,13 @@ class PerGradTrainerCallback(TrainerCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings, and takes no part in a running training."""
-        return vars(self) | {"_training": None}
+        return vars(self) | {"_training": None, "explanation": None}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._training is not None:  # An exception may have ended that one where it could not be seen.
             self._training.stop(alone=True)
         self._training, safeguard = None, Safeguard(self._settings.strict)
+        self.explanation, self._will_explain = None, False
         trainer, checkpoint = _caller(inspect.currentframe())
         if (obstacle := training.obstacle(trainer)) is not None:
             if state.is_world_process_zero or safeguard.strict:
@@ -92,6 +104,13 @@ class PerGradTrainerCallback(TrainerCallback):
         with safeguard("follow the Trainer"):
             self._training = Training(trainer, self, **options)
             self._training.start(kwargs["train_dataloader"], checkpoint)
+        if self._explain:
+            why = after_fit.why_not_under_transformers(trainer)
+            self._will_explain = after_fit.is_possible(why, safeguard, state.is_world_process_zero)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._training is not None and self._will_explain:
+            self.explanation = self._training.explain(self._explain)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._training is not None:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_pergrad.base.aliases import Json
-from lightning_pergrad.output import formats, group_frames, layer_groups, sample_frames, stored
+from lightning_pergrad.output import explanations, formats, group_frames, layer_groups, sample_frames, stored
 from lightning_pergrad.output.marks import marks_csv, parse_marks
 
 Where = str | os.PathLike[str]
@@ -50,6 +50,35 @@ def find(log_dir: Where, name: str | None, pattern: str) -> formats.Location:
         names = ", ".join(sorted(label.removeprefix(f"{formats.FOLDER}_") for label in latest))
         raise ValueError(f"The run under {base} has several callbacks. Give the name of one: {names}.")
     return formats.locate(base, *latest[min(latest)].parts)
+
+
+def folder_for(log_dir: Where, name: str | None) -> formats.Location:
+    """Where more results go: into the folder of the latest run at or under `log_dir`, or else into a new one."""
+    try:
+        return find(log_dir, name, formats.HISTORY)
+    except FileNotFoundError:
+        return formats.locate(log_dir, formats.label(name))
+
+
+def read_explanations(log_dir: Where, name: str | None = None) -> pd.DataFrame:
+    """A row for each explained query and each sample that the tab shows for it. The arguments are `read_samples`'.
+
+    ```python
+    pairs = read_explanations("lightning_logs")
+    pairs[pairs["query"] == 0].nsmallest(5, "similarity")
+    ```
+    """
+    folder = find(log_dir, name, formats.EXPLANATIONS)
+    if (found := explanations.read(folder)) is None:
+        raise ValueError(f"{formats.locate(folder, formats.EXPLANATIONS)} is damaged. Explain the run again.")
+    rows = []
+    for number, query in enumerate(found[0]["queries"]):
+        about = {"query": number, "query_sample": query["sample"]}
+        rows += [about | row for end in query["ends"].values() for row in end]
+    columns = None if rows else ["query", "query_sample", "sample", "similarity", "influence", "label"]
+    table = pd.DataFrame(rows, columns=columns)
+    table = table.astype({"label": "Int64"}).drop_duplicates()
+    return table.sort_values(["query", "similarity"], ascending=[True, False], ignore_index=True)
 
 
 def read_samples(log_dir: Where, name: str | None = None, *, brief: bool = False) -> pd.DataFrame:

@@ -49,7 +49,7 @@ for parameter in inspect.signature(PerGradCallback).parameters.values():
 
 def test_the_callback_and_the_monitor_have_the_same_settings_with_the_same_defaults():
     callback, monitor = (inspect.signature(each).parameters for each in (PerGradCallback, Monitor))
-    assert callback.keys() == NAMES
+    assert callback.keys() == NAMES | {"explain"}  # A monitor has no loaders.
     assert monitor.keys() - NAMES == {"model", "log_dir", "log_every_n_steps", "distributed", "loggers"}
     assert [name for name in NAMES if callback[name] != monitor[name]] == []
     assert [name for name in NAMES if f"{name}: " not in PerGradCallback.__doc__] == []
@@ -72,7 +72,7 @@ def test_a_config_and_the_command_line_give_what_python_does(values):
     cli, got = parsed(*(f"--pergrad.{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in values.items()))
     Path("saved.yaml").write_text(cli.parser.dump(cli.config, skip_none=False))
     assert got == parsed("--config", "saved.yaml")[1] == [want]
-    assert yaml.safe_load(Path("saved.yaml").read_text())["pergrad"].keys() == NAMES
+    assert yaml.safe_load(Path("saved.yaml").read_text())["pergrad"].keys() == NAMES | {"explain"}
 
 
 @pytest.mark.filterwarnings("ignore:LightningCLI's args")

@@ -8,7 +8,7 @@ PACKAGE = Path(__file__).parents[1] / "lightning_pergrad"
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 #: Each imports only from those before it.
 ORDER = ["base", "tracing", "batch", "factors", "rules", "plan", "backward", "compiled", "engine"]
-ORDER += ["statistics", "samples", "output", "dashboard", "results", "run", "api", "integration"]
+ORDER += ["statistics", "samples", "output", "dashboard", "results", "run", "influence", "api", "integration"]
 ORDER += ["huggingface", "demo", "demo_text", "cli", "__init__", "__main__"]
 #: Public, in spite of the underscore.
 OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}

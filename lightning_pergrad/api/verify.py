@@ -71,7 +71,7 @@ def verify(model: Model, per_example_loss_fn: Callable[..., Tensor], batch: Any,
         batch_dim: The dimension along which they have their examples.
     """
     described = read_batch(batch, BatchFormat(batch_dim))
-    size, arguments = described.size, _arguments(per_example_loss_fn, model, batch)
+    size, arguments = described.size, loss_arguments(per_example_loss_fn, model, batch)
 
     def losses() -> Tensor:
         result = per_example_loss_fn(*arguments)
@@ -85,12 +85,12 @@ def verify(model: Model, per_example_loss_fn: Callable[..., Tensor], batch: Any,
     return verification
 
 
-def _arguments(function: Callable[..., Tensor], model: Model, batch: Any) -> tuple[Any, ...]:
+def loss_arguments(function: Callable[..., Tensor], model: Model, batch: Any) -> tuple[Any, ...]:
     for arguments in ((model, *batch), (model, batch)) if isinstance(batch, tuple | list) else ((model, batch),):
         with contextlib.suppress(TypeError):
             inspect.signature(function).bind(*arguments)
             return arguments
-    raise TypeError("per_example_loss_fn must take the model and then the batch, whole or item by item.")
+    raise TypeError("The loss function must take the model and then the batch, whole or item by item.")
 
 
 def compare(

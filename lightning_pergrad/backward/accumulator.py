@@ -32,6 +32,7 @@ class ParameterDetails:
     #: Each share's dot product with their sum, and with every other.
     dots: Tensor | None = None
     gram: Tensor | None = None
+    factor: Held[Factor] | None = None
 
 
 class NormAccumulator:
@@ -200,6 +201,8 @@ class NormAccumulator:
         is_kept = options.grads or options.several_backwards or name in self._to_keep
         if options.grads or (is_kept and not factor.lasting and self._fits(factor)):
             factor = _as_dense(factor)
+        elif options.factors:
+            factor = self.lasting(factor)
         if is_checked:
             self.checker.expect(name, factor, uses or [factor])
         if self.sketcher is not None:
@@ -230,6 +233,7 @@ class NormAccumulator:
             moments=factor.moments() if options.elementwise and factor.size > 1 else None,
             dots=dots,
             gram=factor.gram() if options.gram else None,
+            factor=Held(factor, factor.tensors()) if options.factors else None,
         )
 
     @property

@@ -55,8 +55,10 @@ class Options:
     features: bool = False
     #: Sketch each example's gradient by this map.
     projection: Projection | None = None
+    #: Hand over each parameter's factor, even for a batch of one.
+    factors: bool = False
 
     @property
     def details(self) -> bool:
         """Whether more than norms is wanted of each parameter."""
-        return self.grads or self.elementwise or self.cosines or self.gram
+        return self.grads or self.elementwise or self.cosines or self.gram or self.factors

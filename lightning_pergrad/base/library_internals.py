@@ -145,3 +145,19 @@ def table_rows(dataset: Any) -> Any:
 def prepares_its_dataset(trainer: Any) -> bool:
     """Whether this is one of TRL's trainers, which train on a copy of the dataset that they are given."""
     return hasattr(trainer, "_prepare_dataset")
+
+
+
+def trainer_of(module: Any) -> Any:
+    """The Trainer that a LightningModule has been given to, or `None`."""
+    return module._trainer
+
+
+def validation_source(trainer: Any) -> Any:
+    """What gives a fit its validation loaders: it has `instance`, `is_defined` and `dataloader`."""
+    return trainer.fit_loop.epoch_loop.val_loop._data_source
+
+
+def prepared_inputs(trainer: Any, batch: Any) -> Any:
+    """A batch as a Trainer of transformers hands it to its model."""
+    return trainer._prepare_inputs(batch)

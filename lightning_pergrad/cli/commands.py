@@ -1,5 +1,6 @@
 """The subcommands that are a LightningCLI."""
 
+import argparse
 import contextlib
 import pkgutil
 import shlex
@@ -21,8 +22,10 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning_pergrad.cli import listing
 from lightning_pergrad.cli.configs import ConfigError, Sources
 from lightning_pergrad.cli.cost import measure_cost
+from lightning_pergrad.cli.from_checkpoint import CannotExplain, explain_checkpoint
 from lightning_pergrad.cli.verification import verify_module
 from lightning_pergrad.demo_text import Stories
+from lightning_pergrad.influence.explanation import Explanation
 from lightning_pergrad.integration.callback import PerGradCallback
 from lightning_pergrad.results import read_samples
 
@@ -37,7 +40,10 @@ _DEMO = [
     *("--data.wrong_labels", "40", "--data.unscaled", "1", "--data.noisy", "12", "--data.duplicates", "10"),
     *("--data.stamped", "15", "--data.unlabelled", "3", "--seed_everything", "0"),
     *("--trainer.max_epochs", "30", "--trainer.log_every_n_steps", "10", "--trainer.devices", "1"),
+    *("--data.held_out", "200", "--pergrad.explain", "20"),
 ]
+#: How many validation samples `pergrad explain` explains, unless the config says.
+_EXPLAINED = 20
 
 
 def _refuse(message: object) -> NoReturn:
@@ -95,7 +101,7 @@ class _CLI(LightningCLI):
         own = self._get(self.config_init, "pergrad")
         if not any(isinstance(callback, PerGradCallback) for callback in trainer.callbacks):
             trainer.callbacks.insert(0, own)
-        elif own._settings != PerGradCallback()._settings:
+        elif own._settings != PerGradCallback()._settings or own._explain:
             warnings.warn("pergrad: the pergrad section is not used, as trainer.callbacks has its own.", stacklevel=1)
         return trainer  # type: ignore[no-any-return]
 
@@ -110,7 +116,19 @@ class _CLI(LightningCLI):
             _show_answers(board.log_dir, self.datamodule.faults)
         if demo is not None and isinstance(self.datamodule, demo.Digits) and self.datamodule.planted and by_index:
             _show_suspects(board.log_dir, self.datamodule.planted, self.datamodule.faults)
+            if (found := ours[0].explanation) is not None:
+                _show_backdoor(found, self.datamodule.triggered, self.datamodule.faults["rare"])
         print(f"\nTo see the results:\n  tensorboard --logdir {shlex.quote(board.root_dir)}")
+
+
+class _ExplainCLI(_CLI):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint whose predictions are explained.")
+        parser.add_argument(
+            "--log_dir", type=str | None, help="Where the results go. By default, to the checkpoint's run."
+        )
+        parser.add_argument("--weights_only", type=bool | None, help=argparse.SUPPRESS)  # A saved config has it.
 
 
 def _with_imports(kind: type[PerGradCallback], **arguments: Any) -> PerGradCallback:
@@ -163,11 +181,28 @@ def _show_causes(table: pd.DataFrame, faults: dict[str, set[int]]) -> None:
     print(listing.table(rows))
 
 
+def _show_backdoor(found: Explanation, triggered: set[int], stamped: set[int]) -> None:
+    """Trace the worst of the wrong predictions that the demo's stamp has caused."""
+    queries = found.queries[found.queries["sample"].isin(triggered) & (found.queries["predicted"] == 0)]
+    if queries.empty:
+        return
+    query = queries.iloc[0]
+    hurting = found.bottom(queries.index[0], k=10)[["sample", "label", "similarity"]]
+    is_stamped = hurting["sample"].isin(stamped)
+    print(
+        f"\nValidation image {query['sample']:.0f} is a {query['label']:.0f} with a white corner, "
+        "and the model takes it for a 0. The training samples that hurt it most:"
+    )
+    print(listing.table(hurting.assign(stamped=is_stamped.map({True: "yes", False: "no"})).to_dict("records")))
+    print(f"{is_stamped.sum()} of these {len(hurting)} are among the {len(stamped)} that were stamped and labelled 0.")
+
+
 def run(command: str, arguments: list[str]) -> None:
     # The arguments are ours to rewrite, and `sys.argv` must stay as it is for DDP to start the other ranks.
     warnings.filterwarnings("ignore", "LightningCLI's args parameter")
     if command == "demo":
         warnings.filterwarnings("ignore", ".*does not have many workers")
+        warnings.filterwarnings("ignore", ".*but have no `validation_step`")
         if not arguments:
             run("fit", _TEXT_DEMO)
         command, arguments = "fit", _TEXT_DEMO + arguments[1:] if arguments[:1] == ["text"] else _DEMO + arguments
@@ -175,6 +210,8 @@ def run(command: str, arguments: list[str]) -> None:
         _verify(arguments)
     elif command == "cost":
         _cost(arguments)
+    elif command == "explain":
+        _explain(arguments)
     else:
         _CLI([command, *arguments], save_config_kwargs={"overwrite": True})
 
@@ -188,12 +225,33 @@ def _cost(arguments: list[str]) -> None:
         cli = _CLI([*arguments, *settings], run=False, save_config_callback=None)
         trainer: Any = cli.trainer
         trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, Checkpoint | EarlyStopping)]
+        for each in trainer.callbacks:
+            if isinstance(each, PerGradCallback):
+                each._explain = 0
         try:
             cost = measure_cost(trainer, cli.model, cli.datamodule)
         except NotImplementedError as error:
             _refuse(error)
     if trainer.is_global_zero:
         print(f"\n{cost}")
+
+
+def _explain(arguments: list[str]) -> None:
+    """The Trainer's own logs go to a temporary folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        limits = "max_epochs=1", "max_steps=-1", "min_epochs=0", "num_sanity_val_steps=0"
+        quiet = "logger=true", f"default_root_dir={folder}"
+        settings = [f"--trainer.{setting}" for setting in (*limits, *quiet)]
+        cli = _ExplainCLI([*arguments, *settings], run=False, save_config_callback=None)
+        if (path := cli.config["ckpt_path"]) is None:
+            _refuse("explain needs --ckpt_path, after any --config.")
+        trainer: Any = cli.trainer
+        ours = next(each for each in trainer.callbacks if isinstance(each, PerGradCallback))
+        count, log_dir = ours._explain or _EXPLAINED, cli.config["log_dir"]
+        try:
+            explain_checkpoint(trainer, cli.model, cli.datamodule, path, log_dir, count, ours._settings)
+        except CannotExplain as error:
+            _refuse(error)
 
 
 def _verify(arguments: list[str]) -> None:

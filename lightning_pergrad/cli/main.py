@@ -12,6 +12,7 @@ usage: pergrad <command> [options]
   verify    hold a model's per-example gradients against a backward pass for each example
   cost      time a model's training steps with and without the measuring, on the config's device
   samples   print the most suspect samples of a run
+  explain   find the training samples behind a checkpoint's worst validation samples: --config FILE --ckpt_path FILE
   validate, test, predict
             as in any LightningCLI
 
@@ -26,7 +27,9 @@ def main() -> None:
         from lightning_pergrad.cli.listing import print_samples
 
         print_samples(arguments)
-    elif command in ("demo", "fit", "verify", "cost", "validate", "test", "predict") or command.startswith("-"):
+    elif command in ("demo", "fit", "verify", "cost", "explain", "validate", "test", "predict") or command.startswith(
+        "-"
+    ):
         from lightning_pergrad.cli import commands
 
         sys.path.insert(0, os.getcwd())  # For the user's own classes, as `python -m` would.

@@ -15,7 +15,7 @@ from tensorboard.plugins import base_plugin
 from werkzeug import Request
 
 from lightning_pergrad.base.aliases import Json
-from lightning_pergrad.dashboard import heat_map, responses, review, sources
+from lightning_pergrad.dashboard import explained, heat_map, responses, review, sources
 from lightning_pergrad.dashboard.question import Question, Refusal
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.formats import Location
@@ -43,6 +43,8 @@ _ANSWERS: dict[str, Callable[[Question], Any]] = {
     "/tiles": review.tiles,
     "/marks": review.marks,
     "/sources": sources.sources,
+    "/queries": explained.queries,
+    "/explanation": explained.samples,
     "/step": lambda question: responses.step(*question.subject, question.integer("step")),
 }
 
@@ -109,8 +111,8 @@ class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
                     "size": sum(size for _, size, _ in files),
                     "files": [name for name, *_ in files],
                     "folder": whereabouts(folder),
-                    # Tells this run from an earlier one in the same folder.
-                    "started": min(name for name, *_ in files if fnmatch.fnmatch(name, formats.HISTORY)),
+                    # Tells this run from an earlier one in the same folder. One that has only explanations has none.
+                    "started": min(fnmatch.filter((name for name, *_ in files), formats.HISTORY), default=""),
                 }
             )
         return sorted(runs, key=lambda run: run["run"])

@@ -76,6 +76,8 @@ class Session:
         self._reader: LossReader | None = None
         self._loss_scale: Tensor | None = None
         self._features: Tensor | None = None
+        # One example's share is the whole gradient, and needs no tracing.
+        self._is_traced = size > 1 or options.factors
         self._met_batch = self._read_batch = size == 1
         self._joins_at_watch = 0
         self._unwatched, self._wrappers = Reason(Cause.UNWATCHED), contextlib.ExitStack()
@@ -88,7 +90,7 @@ class Session:
             history.begin_batch()
             self._wrappers.enter_context(known_functions_declared())
             history.graphs.exported |= history.checks.cancelling
-            if self.size > 1:  # One example's share is the whole gradient, and needs no tracing.
+            if self._is_traced:
                 is_bare = not isinstance(self._model.model, torch.nn.Module)
                 trace = self._trace = ForwardTrace(batch, is_bare, history.graphs)
                 trace.tracer.sites = history.sites
@@ -316,7 +318,7 @@ class Session:
         accumulator = self._accumulator
         try:
             with torch_internals.measuring():
-                if self.size == 1 and self._task is not None and name in self._names:
+                if not self._is_traced and self._task is not None and name in self._names:
                     accumulator.add_whole(name, gradient)
                 if name in self._names and not accumulator.arrive(name, gradient):
                     accumulator.decline([name], self._unwatched)

@@ -1,19 +1,23 @@
 """`PerGradCallback`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from lightning_pergrad.backward.options import Reduction
+from lightning_pergrad.backward.options import Reduction, check_count
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import IDENTIFY, MEASURE, Safeguard
 from lightning_pergrad.batch.description import Examples
-from lightning_pergrad.integration import trainers
+from lightning_pergrad.influence.explanation import Explanation
+from lightning_pergrad.integration import after_fit, trainers
 from lightning_pergrad.integration.driver import Driver
 from lightning_pergrad.integration.identity import SampleIdTracker
+from lightning_pergrad.integration.shadows import Shadow
+from lightning_pergrad.output.reporter import Destinations
 from lightning_pergrad.run.queries import Queries
 from lightning_pergrad.run.run import Run
 from lightning_pergrad.run.settings import (
@@ -70,6 +74,8 @@ class PerGradCallback(_EitherCallback, Queries):
         save_batches: Save up to this many batches that have outliers. Until then, every step waits for the device.
         skip: Leave out the optimizer's step if its gradient is "nonfinite", or also if it has "outliers". Every step
             then waits for the device.
+        explain: When the fit ends, find the training samples that taught and hurt this many of the worst validation
+            samples. That takes two more passes over the training data.
         fallback: Whether an operation without a rule takes the slow, exact path or is left uncovered.
         strict: Raise errors of the callback's own, which otherwise give one warning while training goes on.
         name: Tells this callback from others: its tags begin with `pergrad_<name>/`, and its folder is called so too.
@@ -95,11 +101,19 @@ class PerGradCallback(_EitherCallback, Queries):
         on_outlier: OnOutlier = None,
         save_batches: int = 0,
         skip: Skip = None,
+        explain: int = 0,
         fallback: bool = True,
         strict: bool = False,
         name: str | None = None,
     ) -> None:
         self._settings = Settings.among(locals())
+        check_count("explain", explain, 0)
+        self._explain = explain
+        #: With `explain`, what was found when the fit ended.
+        self.explanation: Explanation | None = None
+        #: While that is still to be done, where its results will go, and what stands in for the fit's last hook.
+        self._to: Destinations | None = None
+        self._last_hook: Shadow | None = None
         self._safeguard, self._state = Safeguard(strict), RunState()
         self._name = self._settings.name_among_others
         #: Whether a state was loaded that no fit has used yet.
@@ -141,6 +155,7 @@ class PerGradCallback(_EitherCallback, Queries):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and the statistics, and takes no part in a running fit."""
         idle = {"_ids": None, "_driver": None, "_safeguard": Safeguard(self._settings.strict)}
+        idle |= {"explanation": None, "_to": None, "_last_hook": None}
         return vars(self) | idle | {"_last": self.last, "_by_optimizer": self.by_optimizer}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -149,6 +164,7 @@ class PerGradCallback(_EitherCallback, Queries):
         if stage != "fit":
             return
         self._stop(alone=True)
+        self.explanation, self._to = None, None
         self._safeguard = Safeguard(self._settings.strict)
         if trainer.global_step == 0 and not self._loaded:  # A checkpoint's state, if any, is loaded after this.
             self._state, self._last, self._by_optimizer = RunState(), None, {}
@@ -176,6 +192,7 @@ class PerGradCallback(_EitherCallback, Queries):
             logging = trainer.log_every_n_steps  # type: ignore[attr-defined]
             run = Run(model, self._settings, self._state, to, ranks, self._safeguard, automatic, logging)
             self._driver = Driver(trainer, run, self._ids, to)
+            self._to = to if self._explain else None
 
     @torch_internals.not_compiled
     def _drive(self, method: Callable[..., None], *arguments: Any) -> None:
@@ -185,6 +202,11 @@ class PerGradCallback(_EitherCallback, Queries):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._drive(Driver.start)
+        if self._to is not None:
+            with self._safeguard(after_fit.EXPLAIN):
+                why = after_fit.why_not_under_lightning(trainer)
+                if not after_fit.is_possible(why, self._safeguard, trainer.is_global_zero):
+                    self._to = None
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._drive(Driver.start_epoch)
@@ -212,6 +234,18 @@ class PerGradCallback(_EitherCallback, Queries):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop(alone=False)
+        if self._to is not None:
+            # Only the strategy's hook comes after the last checkpoint, and after averaged weights have been put in.
+            explain = functools.partial(self._explain_worst, trainer, self._to)
+            report = functools.partial(self._safeguard.report, after_fit.EXPLAIN)
+            self._last_hook = Shadow(trainer.strategy, "on_train_end", explain, report)
+
+    def _explain_worst(self, trainer: Trainer, to: Destinations, hook: Callable[[], None]) -> None:
+        hook()
+        request = after_fit.ExplainRequest.of_run(
+            self._explain, self._settings, self._state.run, to, trainer.is_global_zero
+        )
+        self.explanation = after_fit.explain_lightning(trainer, trainer.global_step, request)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -224,6 +258,9 @@ class PerGradCallback(_EitherCallback, Queries):
             self._safeguard.warn(f"the last steps could not be reported. {type(error).__name__}: {error}")
 
     def _stop(self, alone: bool) -> None:
+        if self._last_hook is not None:
+            self._last_hook.remove()
+            self._last_hook = self._to = None
         identity, driver, self._ids = self._ids, self._driver, None
         try:
             if driver is not None:

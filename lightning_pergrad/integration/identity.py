@@ -210,3 +210,22 @@ def _sources(before: Batch, after: Batch, tracer: Tracer) -> Sequence[int] | Non
         if (sources[mine] != theirs).any():
             return None
     return list(sources.tolist()) if tracer.error is None and (sources >= 0).all() else None
+
+
+def through_hooks(hooks: Callable[[Any], Any], batch: Any, origin: Origin, format: BatchFormat) -> tuple[Any, Origin]:
+    """Outside a Trainer: the batch after the `hooks`, and its origin as far as its examples could be followed."""
+    unknown = origin.changed(_HOOKED)
+    try:
+        before = read_batch(batch, dataclasses.replace(format, dim=origin.dim), None, origin)
+        ids = origin.by_example(before).ids or ()
+    except (UnknownIds, ValueError) as error:
+        return hooks(batch), origin.changed(str(error) if isinstance(error, UnknownIds) else _HOOKED)
+    with contextlib.closing(Tracer(before.size)) as tracer:
+        for field in before.fields:
+            tracer.anchor(*field)
+        tracer.start()
+        batch = hooks(batch)
+    if (sources := _sources(before, read_batch(batch, format, None, unknown), tracer)) is None:
+        return batch, unknown
+    moved = [ids[source] for source in sources]
+    return batch, dataclasses.replace(unknown, ids=moved, dim=format.dim, is_confirmed=origin.confirmation())

@@ -21,6 +21,8 @@ from lightning_pergrad.base.containment import IDENTIFY, MEASURE, WRITE
 from lightning_pergrad.base.library_internals import GENERATE
 from lightning_pergrad.integration import libraries
 from lightning_pergrad.base.shadows import Shadow
+from lightning_pergrad.influence.explanation import Explanation
+from lightning_pergrad.integration import after_fit
 from lightning_pergrad.integration.accelerated import BatchOrigins
 from lightning_pergrad.integration.outlines import base_indices, outline_of
 from lightning_pergrad.integration.cached_losses import CachedLosses
@@ -134,11 +136,12 @@ class Training(Monitor):
     def _destinations(self, *args: Any) -> Destinations:
         """The Trainer may upload its `output_dir`, and advice names its own argument."""
         to = super()._destinations(*args)
-        return dataclasses.replace(
+        self._to = dataclasses.replace(
             to,
             uploaded=Path(self._trainer.args.output_dir),
             say=lambda text: to.say(text.replace("accumulate_grad_batches", "gradient_accumulation_steps")),
         )
+        return self._to
 
     def _due(self, every: int) -> bool:
         return every > 0 and self._step % every == 0
@@ -239,6 +242,14 @@ class Training(Monitor):
             reader = self._names.reader(by(None), settings.sample_id) or by(settings.sample_id)
         self.stop(alone=False, reader=reader)
         return method(*args)
+
+    def explain(self, count: int) -> Explanation | None:
+        """The worst rows of the Trainer's `eval_dataset`. Collective."""
+        run, is_first = self._run, self._trainer.is_world_process_zero()
+        with run.safeguard(after_fit.EXPLAIN):
+            request = after_fit.ExplainRequest.of_run(count, run.settings, run.digest().run, self._to, is_first)
+            return after_fit.explain_transformers(self._trainer, request)
+        return None
 
     def stop(self, alone: bool, reader: Reader | None = None) -> None:
         """Write what is left, and give the Trainer back its methods. Collective, unless this rank stops `alone`."""

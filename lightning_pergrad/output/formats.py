@@ -21,6 +21,7 @@ Location = Path | str
 SAMPLES, DETAILS, HISTORY = "samples.csv", "details.json", "history-*.jsonl"
 PREVIEWS, ALBUM, OWNER = "previews-*.json", "previews-*.jsonl", "run.json"
 GROUPS = "groups.json"
+EXPLANATIONS = "explanations.json"
 #: The user may put this file in the folder.
 MARKS = "marks.csv"
 

@@ -40,9 +40,10 @@ class History:
 
 
 def callback_folders(run: Location) -> Iterator[tuple[str, Location]]:
-    """The name and place of each folder of the run that has a history."""
+    """The name and place of each folder of the run that has a history or explanations."""
     for name in filter(formats.label_of, formats.entries(run)):
-        if fnmatch.filter(formats.entries(folder := formats.locate(run, name)), formats.HISTORY):
+        files = formats.entries(folder := formats.locate(run, name))
+        if fnmatch.filter(files, formats.HISTORY) or formats.EXPLANATIONS in files:
             yield name, folder
 
 

@@ -27,12 +27,15 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
-from lightning_pergrad import Monitor, PerGradCallback
+from lightning_pergrad import Monitor, PerGradCallback, read_explanations
 from lightning_pergrad.engine.parameters import plain_name
 from lightning_pergrad.run import batch_reader
 from lightning_pergrad.statistics import step_queue
 from tests import oracle
 from tests.faults import Faults, modes
+from tests.influence import dense
+from tests.influence import test_scores as scored
+from tests.influence.test_explain import Module as Explained
 from tests.integration.test_no_harm import Plain
 from tests.integration.test_settings import Manual, uneven
 from tests.tables import csv_rows
@@ -103,6 +106,35 @@ def ddp_with_unused_parameters():
 def ddp_with_manual_optimization():
     task = Manual()
     assert_global(task, train(task, unequal(), use_distributed_sampler=False))
+
+
+@scenario
+def ranks_share_the_samples_that_they_explain_by():
+    """The step talks to the other rank, which has a batch fewer."""
+    seen = []
+
+    def talking(model, x, y):
+        seen.append(len(x))
+        dist.barrier()
+        return scored.classify(model, x, y)
+
+    model, samples, queries = scored.mlp(), scored.data(60, 6), scored.data(2, 6)
+    want = dense.expected(model, scored.classify, samples, queries)
+    dense.assert_scores(scored.explain(model, scored.loader(samples, 20), queries, loss=talking), want)
+    assert seen.count(20) == 4
+    found = scored.explain(model, scored.loader(samples, 20), queries, loss=talking, max_bytes=500)
+    assert (found.kept, found.top(1)["sample"].tolist()) == (12, want[1][1].topk(10).indices.tolist())
+    assert found.top(1)["preview"].notna().all()
+    with pytest.raises(ValueError, match="different samples under the same indices"):
+        scored.explain(model, scored.loader([part[RANK::2] for part in samples]), queries, loss=talking)
+
+    module, callback = Explained(), PerGradCallback(explain=2, strict=True)
+    loaders = scored.loader([part[:9] for part in samples], 2, shuffle=True), scored.loader(scored.data(5, 6), 2)
+    trainer([callback], strategy="ddp", devices=2).fit(module, *loaders)
+    queries = loaders[1].dataset[callback.explanation.queries["sample"].tolist()]
+    dense.assert_scores(callback.explanation, dense.expected(module, scored.classify, loaders[0].dataset[:], queries))
+    dist.barrier()
+    assert len(read_explanations("logs")) == 18
 
 
 def shard(module, mesh):

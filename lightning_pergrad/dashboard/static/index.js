@@ -22,7 +22,7 @@ function App() {
   const shown = places.map((name, at) => ({ name, label: name === "." ? titled(name) : short(name), shade: colour(`run${at % SHADES}`) })).filter(({ name }) => runs.some(({ run }) => run === name));
   const subject = run && { run: run.run, optimizer: state.optimizer };
   const own = shown.find(({ name }) => name === run?.run);
-  const offered = Object.entries(VIEWS).filter(([, { file }]) => !file || run?.files.includes(file));
+  const offered = Object.entries(VIEWS).filter(([, { file }]) => (file ? run?.files.includes(file) : run?.started !== ""));
   const [current, { draw }] = offered.find(([name]) => name === state.view) ?? offered[0];
   const view = run && html`<${draw} key=${run.run} subject=${subject} run=${{ ...run, ...own }} others=${shown.filter((each) => each !== own)} />`;
   return html`

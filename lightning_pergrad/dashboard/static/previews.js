@@ -11,9 +11,11 @@ const [LEAD, BRIEF] = [10, 48];
 const SPOILED = 1e38;
 /** A token without text is left out if its shade is no stronger than this. */
 const FAINT = 0.25;
-const SHADINGS = { loss: "Loss", gradient: "Gradient" };
+const SHADINGS = { part: "Part", loss: "Loss", gradient: "Gradient" };
 
 const source = (png) => `data:image/png;base64,${png}`;
+
+const firstShading = (tokens) => Object.keys(SHADINGS).find((name) => tokens?.[name]);
 
 /** Whether it needs more width than a picture does. */
 export const isWide = (shown) => Boolean(shown && !shown.png);
@@ -27,28 +29,29 @@ export function Thumbnail({ shown }) {
   if (shown.series) return html`<${Series} series=${shown.series} />`;
   if (shown.row) return html`<${Row} row=${shown.row.slice(0, 4)} />`;
   const tokens = !shown.custom && shown.tokens;
-  return html`<span class="words brief">${tokens ? html`<${Tokens} tokens=${tokens} by=${tokens.loss ? "loss" : "gradient"} brief />` : (shown.brief ?? shown.text)}</span>`;
+  return html`<span class="words brief">${tokens ? html`<${Tokens} tokens=${tokens} by=${firstShading(tokens)} brief />` : (shown.brief ?? shown.text)}</span>`;
 }
 
 export function Preview({ shown }) {
-  const [chosen, choose] = useState("loss");
+  const [chosen, choose] = useState(null);
   if (!shown) return null;
   const { png, target_png: target, series, row, tokens, text, caption, usual, custom } = shown;
-  const by = tokens?.[chosen] ? chosen : Object.keys(SHADINGS).find((name) => tokens?.[name]);
+  const by = tokens?.[chosen] ? chosen : firstShading(tokens);
   const content = () => {
     if (png) return html`<div class="pictures"><${Picture} shown=${shown} labelled />${target && html`<${Picture} shown=${{ png: target, caption: "target" }} />`}</div>`;
     if (series) return html`<${Series} series=${series} />`;
     if (row) return html`<${Row} row=${row} />`;
     return (custom || !tokens) && html`<p class="words">${text}</p>`;
   };
-  const shading = by && `Shaded by each token's ${by} at step ${whole(tokens.step)}${tokens.loss?.includes(null) ? "; grey tokens are not targets" : ""}`;
+  const when = by === "part" ? " in the score" : Number.isInteger(tokens?.step) ? ` at step ${whole(tokens.step)}` : "";
+  const shading = by && `Shaded by each token's ${by}${when}${tokens.loss?.includes(null) ? "; grey tokens are not targets" : ""}`;
   const notes = [caption, usual && `targets usually lie between ${number(usual[0])} and ${number(usual[1])}`, target && "the target is on the right", series?.target.length > 0 && "the target follows in orange", shading].filter(Boolean);
   return html`
     <div class="preview">
       ${content()}
       ${tokens && html`<p class="words"><${Tokens} tokens=${tokens} by=${by} /></p>`}
       <${Note}>${notes.join(" · ")}<//>
-      ${tokens?.loss && tokens.gradient && html`<${Choices} options=${SHADINGS} chosen=${by} choose=${choose} />`}
+      ${tokens?.loss && tokens.gradient && html`<${Choices} options=${{ loss: SHADINGS.loss, gradient: SHADINGS.gradient }} chosen=${by} choose=${choose} />`}
     </div>`;
 }
 

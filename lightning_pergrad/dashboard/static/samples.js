@@ -127,7 +127,7 @@ function copiesAmong(rows) {
 }
 
 /** Where `paired`, copies stand in one frame. Where it `leads`, Tab stops at its first tile. */
-function Gallery({ rows, review, paired, leads }) {
+export function Gallery({ rows, review, paired, leads }) {
   const groups = paired ? copiesAmong(rows) : rows.map((row) => [row]);
   const wide = rows.some((row) => isWide(row.preview));
   const short = abbreviator(groups.flat().map((row) => row.sample), wide ? 30 : 12);
@@ -142,6 +142,7 @@ function Tile({ row, name, review, first }) {
   const draw = () => html`
     <${Thumbnail} shown=${row.preview} />
     <${Labels} row=${row} names=${review.names} />
+    ${row.figure !== undefined && html`<span class="figure">${number(row.figure)}</span>`}
     <${Id} name=${name} />
     <${Mark} sample=${row.sample} review=${review} />`;
   const contents = useMemo(draw, [row, name, action, label, review.names]);

@@ -35,11 +35,13 @@ const FIELDS = {
   sample: [text, null],
   step: [count, null],
   position: [count, null],
+  query: [count, 0],
+  by: [oneOf("similarity", "influence"), "similarity"],
 };
 
 /** What means nothing in another optimizer, and in another run. */
 export const OF_OPTIMIZER = { step: null, position: null };
-export const OF_RUN = { ...OF_OPTIMIZER, optimizer: null, from: null, to: null, toggled: null, drawn: null, group: null, cause: null, search: "", sort: null, rows: null, sample: null };
+export const OF_RUN = { ...OF_OPTIMIZER, optimizer: null, from: null, to: null, toggled: null, drawn: null, group: null, cause: null, search: "", sort: null, rows: null, sample: null, query: null };
 
 const isOurs = (part) => part.startsWith(`${TAB}.`);
 const parts = () => parent.location.hash.slice(1).split("&").filter(Boolean);

@@ -1,0 +1,1 @@
+"""Which training samples taught a prediction, and which hurt it."""
