@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightning_pergrad.factors import Factor, Outer, Scattered
     from lightning_pergrad.influence.explanation import Explanation
     from lightning_pergrad.integration.callback import PerGradCallback
+    from lightning_pergrad.integration.explaining import explain
     from lightning_pergrad.results import (
         read_explanations,
         read_group_cosines,
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
         read_samples,
         write_marks,
     )
-    from lightning_pergrad.integration.explaining import explain
     from lightning_pergrad.rules import Decline, Use, register_rule
     from lightning_pergrad.run.micro_batch import record_losses
     from lightning_pergrad.statistics.measurement import Measurement

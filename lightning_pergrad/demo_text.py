@@ -1,4 +1,4 @@
-"""The model and data of `pergrad demo text`: a tiny language model that learns to answer questions on made-up stories."""
+"""The model and data of `pergrad demo text`: a tiny language model that answers questions on made-up stories."""
 
 import random
 import re

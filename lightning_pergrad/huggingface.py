@@ -12,9 +12,9 @@ from transformers.utils.import_utils import is_datasets_available
 from lightning_pergrad.api.monitor import Monitor
 from lightning_pergrad.backward.options import check_count
 from lightning_pergrad.base.containment import Safeguard
-from lightning_pergrad.integration.lineage import watch_datasets
 from lightning_pergrad.influence.explanation import Explanation
 from lightning_pergrad.integration import after_fit, training
+from lightning_pergrad.integration.lineage import watch_datasets
 from lightning_pergrad.integration.training import Training
 from lightning_pergrad.run.settings import Settings
 from lightning_pergrad.statistics.measurement import Measurement

@@ -274,7 +274,7 @@ class LossReader:
             known["labels"] -= IGNORED  # An example without a row gets zeros.
             known = {name: order.arrange(each, 1)[:, 0] for name, each in known.items()}
             known["labels"] += IGNORED
-        if known:
+        if known or counted is None:
             self._classes.append(known)
             return
         self._found["classes"] = predictions.shape[1]

@@ -4,6 +4,7 @@ Only ordinary operators run here: nothing is read on the host, and no random str
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,11 +100,11 @@ def side_by_side(parts: list[Tensor]) -> Tensor:
 
 def key(numbers: list[Tensor]) -> Tensor:
     """`[B]`: a hash of 24 bits, of tensors that have one number for each example."""
-    hashes: Tensor | int = 0
+    hashes: Any = 0
     for values in numbers:
         bits = values.float().view(torch.int32) if values.is_floating_point() else values
         hashes = (bits.flatten().long() + hashes).mul_(_GOLDEN)
-    return hashes >> 40
+    return torch.bitwise_right_shift(hashes, 40)
 
 
 def spectrum(values: Tensor) -> Tensor:
@@ -116,7 +117,7 @@ def spectrum(values: Tensor) -> Tensor:
         return values
     images = values.movedim(sorted(dims), (1, 2))
     images = images.reshape(*images.shape[:3], -1).mean(3, dtype=torch.float32)
-    sizes = torch.fft.rfft2(images).abs()
+    sizes: Tensor = torch.fft.rfft2(images).abs()
     return ((sizes + sizes.flip(1).roll(1, 1)) * _frequencies(*images.shape[1:], images.device)).flatten(1)
 
 

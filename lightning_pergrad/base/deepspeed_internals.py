@@ -91,7 +91,7 @@ def reduced_pieces(engine: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]
     if (norms := getattr(optimizer, "norm_for_param_grads", None)) is not None:
         return {name: norms.get(optimizer.get_param_id(tensor), nothing).view(1) for name, tensor in tensors.items()}
     if engine.zero_optimization_partition_weights():
-        pieces = {}
+        pieces: dict[int, Any] = {}
         for number, group in enumerate(optimizer.fp16_groups):
             pieces.update(zip(map(id, group), optimizer.averaged_gradients[number], strict=True))
         return {name: pieces[id(tensor)] for name, tensor in tensors.items()}

@@ -147,6 +147,12 @@ def prepares_its_dataset(trainer: Any) -> bool:
     return hasattr(trainer, "_prepare_dataset")
 
 
+def prepared_dataset(trainer: Any, dataset: Any) -> Any:
+    """A dataset as one of TRL's trainers prepares its own, but never packed."""
+    known = {"dataset": dataset, "processing_class": trainer.processing_class, "args": trainer.args}
+    known |= {"packing": False, "formatting_func": None, "dataset_name": "queries"}
+    return trainer._prepare_dataset(*[known[name] for name in inspect.signature(trainer._prepare_dataset).parameters])
+
 
 def trainer_of(module: Any) -> Any:
     """The Trainer that a LightningModule has been given to, or `None`."""

@@ -17,11 +17,11 @@ class Flow(NamedTuple):
     sources: tuple[tuple[int, ...], ...]
 
     def tell(
-        self, listener: Callable[[list[Tensor], list[Any]], None], args: Sequence[Any], outputs: Sequence[Any]
+        self, listener: Callable[[str, list[Tensor], list[Any]], None], args: Sequence[Any], outputs: Sequence[Any]
     ) -> None:
-        listener([args[position] for position in self.meeting], [])
+        listener("graph", [args[position] for position in self.meeting], [])
         for output, positions in zip(outputs, self.sources, strict=True):
-            listener([args[position] for position in positions], [output])
+            listener("graph", [args[position] for position in positions], [output])
 
 
 class FlowFinder:
@@ -35,7 +35,7 @@ class FlowFinder:
     def _of(self, value: Any) -> frozenset[int]:
         return self._sources.get(base_id(value), (frozenset[int](),))[0] if isinstance(value, Tensor) else frozenset()
 
-    def __call__(self, inputs: list[Tensor], results: list[Any]) -> None:
+    def __call__(self, _: str, inputs: list[Tensor], results: list[Any]) -> None:
         sources = frozenset[int]().union(*map(self._of, inputs))
         if (data := sources & self._data) and (weights := sources - data):
             self._meeting |= data if self._meeting else data | {min(weights)}

@@ -21,7 +21,8 @@ from lightning_pergrad.output.stored import Stamp, read_album, read_details, sta
 from lightning_pergrad.samples.causes import BASES, MEANINGS
 
 #: Those by which the table can be sorted.
-COLUMNS = "sample base_index score cause group label target prediction relative_loss input_oddness rarity mean_norm flags".split()
+COLUMNS = "sample base_index score cause group label target prediction".split()
+COLUMNS += "relative_loss input_oddness rarity mean_norm flags".split()
 TOP, _GALLERY = 1000, 24
 
 
@@ -91,7 +92,8 @@ class Review:
         return {str(key): text for key, text in read_album(self._folder).items()}
 
     def _preview(self, key: str) -> Json | None:
-        return self._previews.get(key) or json.loads(self._album.get(key, "null"))
+        preview: Json | None = self._previews.get(key) or json.loads(self._album.get(key, "null"))
+        return preview
 
     @property
     def _classes(self) -> int:

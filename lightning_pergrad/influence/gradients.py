@@ -31,8 +31,7 @@ from lightning_pergrad.factors import Dense, Factor
 from lightning_pergrad.plan.terms import Remainder
 from lightning_pergrad.run.selection import Selection
 from lightning_pergrad.run.settings import Settings
-from lightning_pergrad.samples.field_roles import RoleFinder
-from lightning_pergrad.samples.previews import FieldRoles
+from lightning_pergrad.samples.field_roles import FieldRoles, RoleFinder
 from lightning_pergrad.tracing.tracer import eagerly
 
 _OPTIONS = Options(totals=False, losses=True, factors=True)

@@ -7,6 +7,7 @@ from lightning_pergrad.base.containment import Safeguard
 from lightning_pergrad.base.library_internals import validation_source
 from lightning_pergrad.engine.parameters import is_sharded
 from lightning_pergrad.influence.explanation import Explanation
+from lightning_pergrad.integration import libraries
 from lightning_pergrad.integration.explaining import ExplainOptions, explain_subject, is_several, save
 from lightning_pergrad.integration.pulls import takes_iterator
 from lightning_pergrad.integration.subjects import subject_of
@@ -24,7 +25,7 @@ _NO_VALIDATION = "there is no validation data. Give the Trainer some, or call ex
 
 class ExplainRequest(NamedTuple):
     #: How many of the worst.
-    count: int
+    worst: int
     settings: Settings
     #: Gives the folder for the results, if there is one. It is asked only once they are ready.
     folder: Callable[[], Location | None]
@@ -62,6 +63,8 @@ def why_not_under_lightning(trainer: Any) -> str | None:
 def why_not_under_transformers(trainer: Any) -> str | None:
     if trainer.eval_dataset is None:
         return _NO_VALIDATION
+    if libraries.generates(trainer):
+        return "the Trainer samples its own completions, so its rows have no fixed loss."
     return _why_not_whole(trainer.model_wrapped)
 
 
@@ -80,7 +83,7 @@ def explain_lightning(trainer: Any, step: int, request: ExplainRequest) -> Expla
         queries = _first_of(getattr(queries, "iterables", queries), request)
     batches = min(trainer.num_training_batches, step * trainer.accumulate_grad_batches or float("inf"))
     limits = _finite(batches), _finite(next(iter(trainer.num_val_batches), float("inf")))
-    options = ExplainOptions(request.count, progress=trainer.progress_bar_callback is not None, limits=limits)
+    options = ExplainOptions(request.worst, progress=trainer.progress_bar_callback is not None, limits=limits)
     return _explain(trainer.lightning_module, trainer.train_dataloader, queries, step, options, request)
 
 
@@ -90,7 +93,7 @@ def explain_transformers(trainer: Any, request: ExplainRequest) -> Explanation:
     if isinstance(queries, Mapping):
         queries = _first_of(queries, request)
     limits = step * trainer.args.gradient_accumulation_steps or None, None
-    options = ExplainOptions(request.count, progress=not trainer.args.disable_tqdm, limits=limits)
+    options = ExplainOptions(request.worst, progress=not trainer.args.disable_tqdm, limits=limits)
     return _explain(trainer, None, queries, step, options, request)
 
 

@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 from lightning_pergrad.backward.options import Reduction, check_count
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import IDENTIFY, MEASURE, Safeguard
+from lightning_pergrad.base.shadows import Shadow
 from lightning_pergrad.batch.description import Examples
 from lightning_pergrad.influence.explanation import Explanation
 from lightning_pergrad.integration import after_fit, trainers
 from lightning_pergrad.integration.driver import Driver
 from lightning_pergrad.integration.identity import SampleIdTracker
-from lightning_pergrad.integration.shadows import Shadow
 from lightning_pergrad.output.reporter import Destinations
 from lightning_pergrad.run.queries import Queries
 from lightning_pergrad.run.run import Run

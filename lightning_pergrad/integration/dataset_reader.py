@@ -67,7 +67,9 @@ def search_samples(
                 return
 
 
-def _in_worker(loader: DataLoader[Any], batches: list[list[int]], pack: Callable[[Any], Any]) -> Generator[Any, None, None]:
+def _in_worker(
+    loader: DataLoader[Any], batches: list[list[int]], pack: Callable[[Any], Any]
+) -> Generator[Any, None, None]:
     """What `pack` makes of the items at each list of indices. This may raise: not every dataset can be forked."""
     # Any way but a fork would run the script again, which only one that has workers already is ready for.
     if not batches or not (loader.num_workers or sys.platform == "linux"):

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import warnings
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -27,20 +28,23 @@ from lightning_pergrad.influence.explanation import Explanation
 from lightning_pergrad.influence.gradients import GradientReader, ReadyBatch, left_alone
 from lightning_pergrad.influence.peers import Peers
 from lightning_pergrad.influence.scoring import Scorer
-from lightning_pergrad.integration.identity import base_indices, through_hooks
+from lightning_pergrad.integration.identity import through_hooks
+from lightning_pergrad.integration.outlines import base_indices
 from lightning_pergrad.integration.rereading import Rereader
+from lightning_pergrad.integration.row_names import LOST, RowNames
 from lightning_pergrad.integration.subjects import LossFunction, Subject, subject_of
 from lightning_pergrad.output import events, explanations, formats
 from lightning_pergrad.output.loggers import class_names
 from lightning_pergrad.results import folder_for
 from lightning_pergrad.run.batch_reader import BatchReader
+from lightning_pergrad.run.group_reader import GroupReader
 from lightning_pergrad.run.settings import Settings
 from lightning_pergrad.samples import vocabulary
 from lightning_pergrad.samples.passages import Decoder
 from lightning_pergrad.samples.previews import PreviewContext
 
 #: The callback's arguments that say how to read and to show a batch, and which parameters count.
-_SETTINGS = "reduction batch_dim batch_size packed examples sample_id".split()
+_SETTINGS = "reduction batch_dim batch_size packed examples sample_id group".split()
 _SETTINGS += "preview tokenizer class_names include exclude name".split()
 
 
@@ -98,13 +102,13 @@ def explain(
     if unknown := [name for name in settings if name not in _SETTINGS]:
         raise TypeError(f"explain has no argument {unknown[0]!r}. Of the callback's it takes {', '.join(_SETTINGS)}.")
     defaults = {name: parameter.default for name, parameter in inspect.signature(Monitor).parameters.items()}
-    chosen = Settings.among(defaults | settings)
+    subject = subject_of(module, loss)
+    chosen = Settings.among(defaults | settings | subject.implied_settings(settings))
     check_count("max_bytes", max_bytes, 1)
     if worst is not None:
         check_count("worst", worst, 1)
     folder = None if log_dir is None else folder_for(log_dir, chosen.name)
     options = ExplainOptions(worst, max_bytes, progress, distributed, shades=folder is not None)
-    subject = subject_of(module, loss)
     found = explain_subject(subject, train_loader, queries, chosen, options)
     if folder is not None and Peers(distributed, subject.device).rank == 0:
         save(found, folder, None)
@@ -127,20 +131,26 @@ def explain_subject(
     with left_alone(subject.model, subject.holders[1:]), torch.autocast(subject.device.type, enabled=False):
         train_loader, queries = subject.loader(train_loader, True), subject.loader(queries, False)
         _check_loader(train_loader)
-        samples = Rereader(train_loader, settings.format, peers, True, options.limits[0])
+        names = subject.row_names(train_loader, settings.format)
+        if names is not None and names.is_lost and settings.sample_id is None:
+            warnings.warn(f"pergrad: {LOST}", stacklevel=3)
+        samples = Rereader(
+            train_loader, settings.format if names is None else names.format, peers, True, options.limits[0]
+        )
         if isinstance(queries, Tensor) and not isinstance(next(iter(samples), (queries,))[0], Tensor):
             raise ValueError(f"The queries are a single tensor, and so have no target. {NEEDS_TARGET}")
         asked = Rereader(_as_batches(queries), settings.format, peers, False, options.limits[1])
         holders, shows_bar = [*subject.holders, train_loader, queries], options.progress and peers.rank == 0
         context = PreviewContext(
             Decoder(settings.tokenizer or vocabulary.tokenizer_in(holders)),
-            settings.class_names or vocabulary.class_names_in(holders),
+            settings.class_names or vocabulary.class_names_in(holders)[0],
             id_key=None if callable(settings.sample_id) else settings.sample_id,
+            exchange_of=subject.exchange_of,
         )
         with contextlib.closing(GradientReader(subject.model, settings)) as reader:
             scorer = Scorer(
                 reader,
-                _Feed(subject, samples, settings, shows_bar).samples,
+                _Feed(subject, samples, settings, shows_bar, names).samples,
                 _Feed(subject, asked, settings, shows_bar).queries,
                 (Exhibits(context, settings.preview), Exhibits(context, settings.preview)),
                 peers,
@@ -196,13 +206,18 @@ class _Copies:
 class _Feed:
     """Passes over one loader."""
 
-    def __init__(self, subject: Subject, loader: Rereader, settings: Settings, shows_bar: bool) -> None:
+    def __init__(
+        self, subject: Subject, loader: Rereader, settings: Settings, shows_bar: bool, names: RowNames | None = None
+    ) -> None:
         self._subject, self._loader, self._settings, self._shows_bar = subject, loader, settings, shows_bar
         self._reader, self._passes = BatchReader(settings, Safeguard(strict=True)), 0
+        self._names = names
 
     def _prepared(self, title: str | None) -> Iterator[tuple[Any, Origin]]:
         subject, is_shown = self._subject, self._shows_bar and title is not None
         for batch, origin in tqdm(self._loader, title, self._loader.length, leave=False, disable=not is_shown):
+            if self._names is not None:
+                origin = self._names.named(origin, batch)
             if batch is not None and subject.has_hooks:
                 yield through_hooks(subject.prepared, batch, origin, self._settings.format)
             elif batch is not None:
@@ -210,14 +225,18 @@ class _Feed:
 
     def samples(self) -> Iterator[ReadyBatch]:
         self._passes += 1
+        groups = GroupReader(self._settings.group_source, self._reader, Safeguard(strict=True), lambda *_: None)
+        groups.set_dataset(self._loader.dataset if self._names is None else self._names.indexed)
         is_confirmed = None
         for data, origin in self._prepared("pergrad: curvature" if self._passes == 1 else "pergrad: scores"):
             if (batch := self._reader.read(data, origin)).size:
-                ids, is_confirmed = self._reader.ids(batch, origin)
+                ids, is_confirmed, _ = self._reader.identify(batch, origin)
                 if ids is None:
                     raise ValueError(_no_ids(self._reader.why_unknown or "sample_id gave None"))
                 listed = ids.tolist() if isinstance(ids, Tensor) else ids
-                yield ReadyBatch(batch, functools.partial(self._subject.loss, data), listed)
+                yield ReadyBatch(
+                    batch, functools.partial(self._subject.loss, data), listed, groups.names_of(batch, origin, ids)
+                )
         for batch in self._loader.fillers():
             with torch.enable_grad():
                 self._subject.loss(self._subject.prepared(batch))
@@ -232,7 +251,7 @@ class _Feed:
             if (batch := self._reader.read(data, origin)).size:
                 ids = None
                 with contextlib.suppress(LookupError, ValueError):
-                    ids = self._reader.ids(batch, origin)[0]
+                    ids = self._reader.identify(batch, origin).ids
                 loss = functools.partial(_loss_of_queries, self._subject.loss, data)
                 yield ReadyBatch(batch, loss, ids.tolist() if isinstance(ids, Tensor) else ids)
 

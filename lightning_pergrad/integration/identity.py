@@ -126,9 +126,7 @@ class SampleIdTracker:
         def arrive(batch: Any) -> Origin:
             with contextlib.suppress(ValueError):
                 if (sources := _sources(before, read_batch(batch, self._format, None, unknown), tracer)) is not None:
-                    moved = known.taken(sources)
-                    kept = {name: getattr(moved, name) for name in ("ids", "columns", "prints", "is_confirmed")}
-                    return dataclasses.replace(unknown, dim=self._format.dim, **kept)
+                    return _moved(unknown, known.taken(sources), self._format.dim)
             return unknown
 
         self._arrival = arrive
@@ -217,7 +215,7 @@ def through_hooks(hooks: Callable[[Any], Any], batch: Any, origin: Origin, forma
     unknown = origin.changed(_HOOKED)
     try:
         before = read_batch(batch, dataclasses.replace(format, dim=origin.dim), None, origin)
-        ids = origin.by_example(before).ids or ()
+        known = origin.by_example(before)
     except (UnknownIds, ValueError) as error:
         return hooks(batch), origin.changed(str(error) if isinstance(error, UnknownIds) else _HOOKED)
     with contextlib.closing(Tracer(before.size)) as tracer:
@@ -227,5 +225,9 @@ def through_hooks(hooks: Callable[[Any], Any], batch: Any, origin: Origin, forma
         batch = hooks(batch)
     if (sources := _sources(before, read_batch(batch, format, None, unknown), tracer)) is None:
         return batch, unknown
-    moved = [ids[source] for source in sources]
-    return batch, dataclasses.replace(unknown, ids=moved, dim=format.dim, is_confirmed=origin.confirmation())
+    return batch, _moved(unknown, known.taken(sources), format.dim)
+
+
+def _moved(unknown: Origin, moved: Origin, dim: int) -> Origin:
+    kept = {name: getattr(moved, name) for name in ("ids", "columns", "prints", "is_confirmed")}
+    return dataclasses.replace(unknown, dim=dim, **kept)

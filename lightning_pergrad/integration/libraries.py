@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lightning_pergrad.base.library_internals import GENERATE
+from lightning_pergrad.base.library_internals import GENERATE, prepared_dataset, prepares_its_dataset
 from lightning_pergrad.integration.lineage import LENGTHS
 from lightning_pergrad.samples.conversations import Exchange, common_length
 
@@ -67,6 +67,21 @@ def pairs(batch: Mapping[str, Any]) -> dict[Tensor, Any]:
     rows = len(batch["input_ids"])
     owners = np.tile(np.arange(rows // 2), 2)
     return {value: owners for value in batch.values() if isinstance(value, Tensor) and value.shape[:1] == (rows,)}
+
+
+def tokenized(trainer: Any, rows: Any) -> Any:
+    """A dataset or a list of rows in the form that the Trainer was given, as its collator takes them."""
+    if not prepares_its_dataset(trainer):
+        return rows
+    names = rows[0] if isinstance(rows, list) else getattr(rows, "column_names", None)
+    if names is None or any(name.endswith("_ids") for name in names):
+        return rows
+    import datasets
+
+    prepared = prepared_dataset(trainer, datasets.Dataset.from_list(rows) if isinstance(rows, list) else rows)
+    if len(prepared) != len(rows):
+        raise ValueError(f"The Trainer makes {len(prepared)} rows of the {len(rows)} queries. Some may be too long.")
+    return prepared
 
 
 def keeps_order(collate: Any, examples: Callable[..., Any] | None) -> bool:

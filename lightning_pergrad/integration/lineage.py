@@ -60,6 +60,11 @@ def places(dataset: Any) -> Array:
     return np.arange(len(dataset)) if rows is None else rows
 
 
+def given_to(trainer: Any) -> Any:
+    """The dataset that a Trainer was given before it made its copy, or `None`."""
+    return _GIVEN[trainer]() if trainer in _GIVEN else None
+
+
 def lineage_of(dataset: Any, trainer: Any) -> Lineage | None:
     """That of a dataset that `trainer` reads. `None` if the way from the one that it was given is not known."""
     lineage = _LINEAGES.get(dataset)

@@ -142,13 +142,13 @@ def _one_epoch(loader: Any, limit: int | None) -> list[list[Any]]:
         batches = batches.batch_sampler
     if type(batches) is not BatchSampler:
         return [list(map(_hashable, batch)) for batch in itertools.islice(batches, _EPOCHS * length)]
-    sampler = batches.sampler
+    sampler: Any = batches.sampler
     indices = list(map(_hashable, itertools.islice(sampler, _EPOCHS * length)))
     is_fixed = type(sampler) is SequentialSampler or (type(sampler) is DistributedSampler and not sampler.shuffle)
     if is_fixed and limit is not None:
         indices = indices[: limit * batches.batch_size]
     elif type(sampler) in (RandomSampler, DistributedSampler):
-        indices += range(len(sampler.data_source if isinstance(sampler, RandomSampler) else sampler.dataset))  # type: ignore[attr-defined]
+        indices += range(len(sampler.data_source if isinstance(sampler, RandomSampler) else sampler.dataset))
     elif type(sampler) is WeightedRandomSampler:
         indices += sampler.weights.nonzero()[:, 0].tolist()
     return list(BatchSampler(list(dict.fromkeys(indices)), batches.batch_size, drop_last=False))

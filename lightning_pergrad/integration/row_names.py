@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from lightning_pergrad.base.aliases import Array, SampleId
+from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
-from lightning_pergrad.integration.libraries import has_packed_rows
+from lightning_pergrad.integration.libraries import has_packed_rows, keeps_order
 from lightning_pergrad.integration.lineage import LENGTHS, lineage_of, places
 from lightning_pergrad.output.loggers import class_names
 from lightning_pergrad.samples.evidence import Reader
@@ -29,15 +30,13 @@ def is_table(dataset: Any) -> bool:
 
 
 class RowNames:
-    """Turns the indices that a loader drew from its `dataset` into the user's ids.
+    """Turns the indices that a Trainer's `loader` draws into the user's ids."""
 
-    Args:
-        by_document: Whether each document of a packed row is an example.
-        columns: Those that the settings name.
-    """
-
-    def __init__(self, trainer: Any, dataset: Any, by_document: bool, columns: Sequence[str]) -> None:
-        self._dataset = dataset
+    def __init__(self, trainer: Any, loader: Any, format: BatchFormat) -> None:
+        dataset, by_document = getattr(loader, "dataset", None), format.packed
+        #: The loader's dataset, and the one that integer ids are the indices of.
+        self._dataset: Any = dataset
+        self.indexed = dataset
         #: Each example's id, through the whole dataset, and its values in the columns.
         self._ids: Array | None = None
         self.columns: dict[str, Array] = {}
@@ -46,9 +45,13 @@ class RowNames:
         self.is_lost = False
         self._is_packed_stream = by_document and not is_table(dataset) and has_packed_rows(trainer)
         if is_table(dataset):
-            self._read_table(trainer, by_document, columns)
+            self._read_table(trainer, by_document, format.carried)
         elif isinstance(parts := trainer.train_dataset, Mapping) and "ConcatDataset" in class_names(dataset):
             self._ids = np.array([f"{name}:{row}" for name, part in parts.items() for row in range(len(part))], object)
+        in_order = keeps_order(getattr(loader, "collate_fn", None), format.examples)
+        needs_indices = format.needs_indices or bool(self.columns)
+        #: How the loader is to be followed.
+        self.format = dataclasses.replace(format, needs_indices=needs_indices, in_order=in_order)
 
     def _read_table(self, trainer: Any, by_document: bool, columns: Sequence[str]) -> None:
         dataset, lineage = self._dataset, lineage_of(self._dataset, trainer)
@@ -62,7 +65,7 @@ class RowNames:
             given, rows = lineage.given, lineage.of_rows(dataset)
             if dataset is given or _have_equal_places(dataset, given, rows):
                 rows = np.arange(len(dataset))
-            self._ids = rows
+            self._ids, self.indexed = rows, given
         within = None
         if is_packed and by_document:
             counts = dataset.data.column(LENGTHS).combine_chunks().value_lengths().to_numpy()[places(dataset)]

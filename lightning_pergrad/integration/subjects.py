@@ -12,8 +12,13 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_pergrad.api.verify import loss_arguments
 from lightning_pergrad.base.containers import is_graph, map_batch, nodes_in
 from lightning_pergrad.base.library_internals import prepared_inputs, trainer_of, unwrapped
+from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.factors.devices import HALF
+from lightning_pergrad.integration import libraries
+from lightning_pergrad.integration.lineage import given_to
+from lightning_pergrad.integration.row_names import RowNames
 from lightning_pergrad.output.loggers import class_names
+from lightning_pergrad.samples.conversations import Exchange
 
 LossFunction = Callable[..., Tensor]
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -39,6 +44,18 @@ class Subject:
 
     def loader(self, data: Any, is_training: bool) -> Any:
         return DataLoader(data, _BATCH_SIZE) if isinstance(data, Dataset) else data
+
+    def implied_settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """What is known of its batches, beside the `given` settings."""
+        return {}
+
+    def row_names(self, loader: Any, format: BatchFormat) -> RowNames | None:
+        """What names the loader's samples, if their indices would not be the user's."""
+        return None
+
+    def exchange_of(self, example: Any) -> Exchange | None:
+        """See `PreviewContext`."""
+        return None
 
     def prepared(self, batch: Any) -> Any:
         def move(value: Any) -> Any:
@@ -125,11 +142,20 @@ class _TrainerSubject(Subject):
 
     def loader(self, data: Any, is_training: bool) -> Any:
         trainer = self._trainer
-        if is_training and (data is None or data is trainer.train_dataset):
+        if is_training and (data is None or data is trainer.train_dataset or data is given_to(trainer)):
             return trainer.get_train_dataloader()
         is_rows = isinstance(data, list) and bool(data) and isinstance(data[0], Mapping) and not is_training
         is_dataset = isinstance(data, Dataset) or type(data).__module__.startswith("datasets.")
-        return trainer.get_test_dataloader(data) if is_dataset or is_rows else data
+        return trainer.get_test_dataloader(libraries.tokenized(trainer, data)) if is_dataset or is_rows else data
+
+    def implied_settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return libraries.implied_settings(self._trainer, given)
+
+    def row_names(self, loader: Any, format: BatchFormat) -> RowNames | None:
+        return RowNames(self._trainer, loader, format)
+
+    def exchange_of(self, example: Any) -> Exchange | None:
+        return libraries.exchange_reader(self._trainer)(example)
 
     def prepared(self, batch: Any) -> Any:
         return prepared_inputs(self._trainer, batch)

@@ -19,13 +19,12 @@ from lightning_pergrad.api.monitor import Monitor
 from lightning_pergrad.backward.options import Reduction
 from lightning_pergrad.base.containment import IDENTIFY, MEASURE, WRITE
 from lightning_pergrad.base.library_internals import GENERATE
-from lightning_pergrad.integration import libraries
 from lightning_pergrad.base.shadows import Shadow
 from lightning_pergrad.influence.explanation import Explanation
-from lightning_pergrad.integration import after_fit
+from lightning_pergrad.integration import after_fit, libraries
 from lightning_pergrad.integration.accelerated import BatchOrigins
-from lightning_pergrad.integration.outlines import base_indices, outline_of
 from lightning_pergrad.integration.cached_losses import CachedLosses
+from lightning_pergrad.integration.outlines import base_indices, outline_of
 from lightning_pergrad.integration.report_to import TrainerBoard, TrainerReporters
 from lightning_pergrad.integration.rollouts import Rollouts
 from lightning_pergrad.integration.row_names import LOST, RowNames
@@ -98,14 +97,9 @@ class Training(Monitor):
 
     def _follow(self, loader: Any) -> None:
         trainer, settings = self._trainer, self._run.settings
-        columns = [name for name in [settings.sample_id] if isinstance(name, str)]
-        self._names = RowNames(trainer, getattr(loader, "dataset", None), settings.packed, columns)
-        format = dataclasses.replace(
-            settings.format,
-            identifies=settings.format.identifies or bool(self._names.columns),
-            in_order=libraries.keeps_order(getattr(loader, "collate_fn", None), settings.examples),
-        )
-        self._origins = BatchOrigins(format)
+        self._names = RowNames(trainer, loader, settings.format)
+        self._run.groups.set_dataset(self._names.indexed)
+        self._origins = BatchOrigins(self._names.format)
         self._origins.follow(loader)
         self._run.set_dataset(base_indices(trainer.train_dataset))
         if self._names.is_lost and settings.sample_id is None and trainer.is_world_process_zero():

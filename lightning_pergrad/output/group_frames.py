@@ -61,7 +61,9 @@ def history_of_groups(names: Sequence[Any], lines: Sequence[Json]) -> pd.DataFra
     """A row for each group at each step since it was first seen."""
     steps, values = curves_of(lines, len(names))
     rows, codes = np.nonzero(values[:, 0] > 0)
-    table = group_frame([names[code] for code in codes], dict(zip(CURVES, values[rows, :, codes].T, strict=True)))
+    table = group_frame(
+        [names[code] for code in codes.tolist()], dict(zip(CURVES, values[rows, :, codes].T, strict=True))
+    )
     table.insert(0, "step", np.array(steps, int)[rows])
     return table
 

@@ -72,6 +72,12 @@ class GroupReader:
             notes.columns["checksums"] = sums
         return projection
 
+    def names_of(self, batch: Batch, origin: Origin, ids: GivenIds) -> Members | None:
+        """Each example's group, outside of training. This may wait for the device."""
+        notes = BatchNotes(ids, None, {}, None)
+        names = None if self._source is False else self._read(batch, origin, notes)[0]
+        return names(notes.columns["groups"].numpy(force=True)) if callable(names) else names
+
     def _read(
         self, batch: Batch, origin: Origin | None, notes: BatchNotes
     ) -> tuple[Members | _OfIndices | None, Confirmation]:
@@ -145,7 +151,8 @@ class _Concatenated:
     def __init__(self, dataset: Any) -> None:
         subsets = subsets_of(dataset)
         self._subsets = [np.asarray(subset.indices, int) for subset in subsets]
-        self._ends = np.array((subsets[-1].dataset if subsets else dataset).cumulative_sizes)
+        parts: Any = concatenation_in(dataset)
+        self._ends = np.array(parts.cumulative_sizes)
 
     def __call__(self, indices: Array) -> Members:
         for subset in self._subsets:
@@ -159,11 +166,14 @@ def _has_length(dataset: Any, length: int) -> bool:
 
 def _indices(batch: Batch, origin: Origin | None, ids: GivenIds) -> tuple[Array, Confirmation]:
     """The loader's index of each example. Without a loader, `sample_id` may give it."""
-    if origin is None and isinstance(ids, Tensor):
+    if origin is not None:
+        found = origin.by_example(batch)
+    elif isinstance(ids, Tensor):
         return ids.numpy(), None
-    if origin is None and ids is None:
+    elif ids is None:
         raise UnknownIds("no loader is seen from here. Give their indices as sample_id=")
-    found = Origin(ids) if origin is None else origin.by_example(batch)
+    else:
+        found = Origin(ids)
     keys = found.ids or ()
     if batch.rows is not None:  # A document such as "12/0" is of its row.
         keys = [int(row) if (row := str(key).partition("/")[0]).isdigit() else key for key in keys]

@@ -35,7 +35,7 @@ class Queries(ABC):
         return self._current_state().noise_scales(optimizer)
 
     def groups(self, optimizer: int = 0) -> pd.DataFrame:
-        """A row for each source: its examples, loss, norm, shares of the noise and the signal, noise scale and suspects.
+        """A row for each source: its examples, loss, norm, shares of noise and signal, noise scale and suspects.
 
         ```python
         callback = PerGradCallback(group="source")
@@ -46,7 +46,7 @@ class Queries(ABC):
         return table_of_groups(self._groups(optimizer))
 
     def group_cosines(self, optimizer: int = 0) -> pd.DataFrame:
-        """The cosines between the groups' mean gradients, without the bias from noise. NaN where it is too early to tell.
+        """The cosines between the groups' mean gradients, without the bias from noise. NaN where it is too early.
 
         ```python
         agreement = callback.group_cosines().loc["web", "code"]

@@ -41,8 +41,8 @@ from lightning_pergrad.run.settings import Settings
 from lightning_pergrad.run.skipping import Skipper
 from lightning_pergrad.run.state import RunState
 from lightning_pergrad.run.window import AccumulationWindow, GradNorms
-from lightning_pergrad.samples.admission import DatasetOutline
 from lightning_pergrad.run.zero import ZeroWindow
+from lightning_pergrad.samples.admission import DatasetOutline
 from lightning_pergrad.samples.evidence import Reader
 from lightning_pergrad.samples.inputs import InputDescriber
 from lightning_pergrad.samples.previews import PreviewContext

@@ -84,7 +84,7 @@ class InputDescriber:
 
     def fields_of(self, batch: Batch) -> dict[Path, Tensor]:
         """Those of the batch's tensors in which every example has rows, as `[B, ...]`. The ids are left out."""
-        paths, found = paths_of(batch), {}
+        paths, found = paths_of(batch), dict[Path, Tensor]()
         for field, flat in zip(batch.fields, batch.flat_fields(), strict=True):
             path = paths.get(id(field.tensor), (None, len(found)))
             if path != self._id_path and (tensor := _by_example(flat, batch.size)) is not None:

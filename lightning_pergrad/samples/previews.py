@@ -13,8 +13,8 @@ from torch import Tensor
 from lightning_pergrad.base.containers import Path, is_graph, nodes_in
 from lightning_pergrad.samples import columns, pictures
 from lightning_pergrad.samples.conversations import Exchange
-from lightning_pergrad.samples.passages import ByPosition, Decoder, exchange_passage, passage
 from lightning_pergrad.samples.field_roles import FieldRoles
+from lightning_pergrad.samples.passages import ByPosition, Decoder, exchange_passage, passage
 
 _CHARACTERS, _VALUES = 4000, 8
 #: Where the step could not be followed, fields go by the names that are usual for them.

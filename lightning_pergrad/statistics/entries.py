@@ -134,7 +134,9 @@ class BatchEntry(NamedTuple):
             size=result.size,
             names=result.names,
             spans=ledger.write(tensors),
-            notes=dataclasses.replace(notes, ids=ids if isinstance(ids, list) else None, columns={}, description={}, groups=groups),
+            notes=dataclasses.replace(
+                notes, ids=ids if isinstance(ids, list) else None, columns={}, description={}, groups=groups
+            ),
             uncovered=result.uncovered,
             slow=result.slow,
             findings=result.findings,

@@ -68,7 +68,7 @@ def tally(table: StepTable, bins: Array | int, shape: tuple[int, int]) -> Array:
     size, tallies = shape[0] * shape[1], np.zeros((len(Tallies._fields), *shape))
     places = np.where(is_counted, bins * shape[1] + examples.groups, size)
     for sums, each in zip(tallies, values, strict=False):
-        sums.flat = np.bincount(places, each, size + 1)[:size]
+        sums[:] = np.bincount(places, each, size + 1)[:size].reshape(shape)
     return tallies.swapaxes(0, 1)
 
 

@@ -3,7 +3,6 @@
 This runs for each step, so it only copies, and adds up over parameters. The arithmetic is in `step_table`.
 """
 
-from lightning_pergrad.batch.fingerprints import PRINT_WIDTH
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 from lightning_pergrad.backward.sketches import FEATURES, INPUTS
 from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.reasons import Reason
+from lightning_pergrad.batch.fingerprints import PRINT_WIDTH
 from lightning_pergrad.statistics.coverage import Layers, Names
 from lightning_pergrad.statistics.entries import BatchEntry, StepEntry
 from lightning_pergrad.statistics.example_texts import Text, texts_of

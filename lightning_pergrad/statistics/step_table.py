@@ -13,7 +13,6 @@ import numpy as np
 
 from lightning_pergrad.base.aliases import Array, SampleId
 from lightning_pergrad.base.reasons import Cause, Reason
-from lightning_pergrad.batch.fingerprints import PRINT_WIDTH
 from lightning_pergrad.engine.parameters import layer_of
 from lightning_pergrad.statistics import moments, scatter
 from lightning_pergrad.statistics.coverage import Coverage, Layers
