@@ -61,11 +61,12 @@ def test_the_source_names_no_third_party_model():
     assert not re.findall(r"Conv1D|GPT2|Llama|Bert|Lora", source)
 
 
-def test_only_the_module_for_transformers_imports_an_optional_library():
+def test_only_what_serves_the_transformers_trainer_imports_an_optional_library():
     importers = {
         (path.as_posix(), library)
         for path, tree in SOURCES.items()
         for module in imported_modules(tree)
         if (library := module.partition(".")[0]) in ("accelerate", "datasets", "peft", "timm", "transformers", "trl")
     }
-    assert importers == {("huggingface.py", "transformers")}
+    of_datasets = {(f"integration/{name}.py", "datasets") for name in ("libraries", "lineage")}
+    assert importers == {("huggingface.py", "transformers"), *of_datasets}

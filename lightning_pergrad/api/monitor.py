@@ -108,7 +108,7 @@ class Monitor(Queries):
         self._run = Run(
             model, settings, RunState(), to, ranks, Safeguard(strict), self._is_automatic, log_every_n_steps
         )
-        #: On every optimizer, from the end of a measured batch until `step`.
+        #: On every optimizer, from the end of a measured batch until `step`, or until one has been seen.
         self._hook: RemovableHandle | None = None
         if skip is not None:
             self._run.skipper.last_chance = self._before_optimizer
@@ -152,9 +152,13 @@ class Monitor(Queries):
         finally:
             self._capturing = False
         with self._run.together():
-            if self._run.is_measuring and self._hook is None:
-                self._hook = register_optimizer_step_pre_hook(functools.partial(_inspect, weakref.ref(self._run)))
+            if self._run.is_measuring:
+                self._hook_optimizers()
             self._run.end()
+
+    def _hook_optimizers(self) -> None:
+        if self._hook is None:
+            self._hook = register_optimizer_step_pre_hook(functools.partial(_inspect, weakref.ref(self._run)))
 
     def _unhook(self) -> None:
         if self._hook is not None:
@@ -177,17 +181,19 @@ class Monitor(Queries):
         Under DeepSpeed it may follow every `engine.step()`, and does nothing while the engine accumulates.
         """
         run = self._run
-        self._unhook()
-        if run.is_accumulating:
-            return
         with run.together():
+            if run.is_accumulating:
+                return
             try:
+                self._unhook()
                 logs = self._due(self._log_every)
                 self._commit()
             finally:
                 self._step, self._committed = self._step + 1, False
             if self._every and (logs or run.steps.is_overdue):
                 run.report()
+            if run.lacks_optimizer and not self._closed:  # It steps after this call.
+                self._hook_optimizers()
 
     def _before_optimizer(self, _: object) -> None:
         """With `skip`, the step must be judged now, even if `step` is called after the optimizer's."""

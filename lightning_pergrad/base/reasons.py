@@ -57,7 +57,10 @@ class Cause(enum.Enum):
         "a second backward pass reached it after the factors of the first were freed. Pass several_backwards=True to "
         "capture; the callback and Monitor allow for it from the next step on"
     )
-    PIECES = "the loss caches its gradient and backpropagates it in pieces, and {}"
+    PIECES = (
+        "the loss caches its gradient and backpropagates it in pieces, and {}. Use it alone, with a mini_batch_size "
+        "and a batch that fits, or use the loss without the cache"
+    )
     UNWATCHED = (
         "its gradient came from a backward pass or an operation that was not followed. Watch every loss that is "
         "backpropagated (under a Trainer, use manual_backward), or exclude it"
@@ -131,19 +134,20 @@ class Cause(enum.Enum):
     UNRESOLVED = "the examples' gradients agree so closely that the variance is below its rounding error"
 
     # Why there is no noise scale, other than that steps have no variance.
-    COUPLED = (
-        "{}, so one batch cannot show how its gradient would scatter. Two or more micro-batches or ranks a step can: "
-        "try accumulate_grad_batches=2"
-    )
+    COUPLED = "{}, so one batch cannot show how its gradient would scatter. Accumulate two or more for each step"
     RANKS_COUPLED = (
         "{}, perhaps across ranks, so no two parts of a step are known to be independent. Measure it in one process, "
-        "with accumulate_grad_batches=2"
+        "and accumulate two or more batches for each step"
+    )
+    NO_LAGS = (
+        "a step's examples depend on each other, and successive steps cannot stand in for them, because {}. "
+        "Accumulate two or more batches for each step"
     )
     NOT_RANDOM = (
         "batches are not random draws from the data: {}. What they share would pass for signal, or their balance for "
         "noise. Measure it on shuffled data"
     )
-    ONE_EXAMPLE = "a step has only one example, and so no variance. Use a larger batch, or accumulate_grad_batches"
+    ONE_EXAMPLE = "a step has only one example, and so no variance. Use a larger batch, or accumulate several"
 
 
 _SIGNS = {"add": "+", "sub": "-", "rsub": "-", "mul": "*", "div": "/", "pow": "**", "mm": "@", "bmm": "@", "mv": "@"}

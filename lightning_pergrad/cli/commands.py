@@ -133,8 +133,9 @@ class _ExplainCLI(_CLI):
 
 def _with_imports(kind: type[PerGradCallback], **arguments: Any) -> PerGradCallback:
     """The parser leaves text as it is where text is allowed. For these arguments, it may be an import path."""
-    if isinstance(path := arguments.get("sample_id"), str) and "." in path and callable(function := _imported(path)):
-        arguments["sample_id"] = function
+    for name in ("sample_id", "group"):
+        if isinstance(path := arguments.get(name), str) and "." in path and callable(function := _imported(path)):
+            arguments[name] = function
     if isinstance(path := arguments.get("tokenizer"), str):
         if (tokenizer := _imported(path)) is None:
             raise ValueError(f"tokenizer must be the import path of one, such as mine.tokenizer, not {path!r}.")

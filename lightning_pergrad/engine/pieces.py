@@ -52,9 +52,9 @@ class PiecewiseSession(Session):
     def watch(self, loss: Tensor) -> None:
         """`loss` is the leaf whose hook runs the pieces. Ours comes after that one."""
         if loss.grad_fn is not None:
-            self._refusal = Reason(Cause.PIECES, "other terms are added to it. Train on it alone")
+            self._refusal = Reason(Cause.PIECES, "other terms are added to it")
         elif sum(map(len, self._awaited)) != self.size:
-            self._refusal = Reason(Cause.PIECES, "its columns are cut at different rows. Give it a mini_batch_size")
+            self._refusal = Reason(Cause.PIECES, "its columns are cut at different rows")
         else:
             self._refusal = None
             loss.register_hook(functools.partial(contain, self._accumulator.fail, self._finish, loss.detach().clone()))
@@ -84,7 +84,7 @@ class PiecewiseSession(Session):
     @property
     def _too_large(self) -> Reason:
         limit = in_bytes(self._accumulator.options.max_bytes)
-        return Reason(Cause.PIECES, f"over {limit} would be held from one column to the next. Use a smaller batch")
+        return Reason(Cause.PIECES, f"over {limit} would be held from one column to the next")
 
     def _end_piece(self) -> None:
         if self._piece is None:

@@ -47,7 +47,10 @@ def destinations(trainer: Any, safeguard: Safeguard, name: str | None) -> Destin
             log_dir = loggers.run_folder(trainer.default_root_dir)
     if trainer.ckpt_path:  # By default it is in <log_dir>/checkpoints.
         resumed_from = formats.split(formats.split(formats.locate(trainer.ckpt_path))[0])[0]
-    return Destinations(loggers, log_dir, bool(loggers.all), name, len(trainer.optimizers), resumed_from=resumed_from)
+    setting = "accumulate_grad_batches" if trainer.lightning_module.automatic_optimization else None
+    return Destinations(
+        loggers, log_dir, bool(loggers.all), name, len(trainer.optimizers), None, resumed_from, accumulation=setting
+    )
 
 
 def has_hook_before_step(trainer: Any) -> bool:

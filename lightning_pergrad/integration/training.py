@@ -129,12 +129,8 @@ class Training(Monitor):
 
     def _destinations(self, *args: Any) -> Destinations:
         """The Trainer may upload its `output_dir`, and advice names its own argument."""
-        to = super()._destinations(*args)
-        self._to = dataclasses.replace(
-            to,
-            uploaded=Path(self._trainer.args.output_dir),
-            say=lambda text: to.say(text.replace("accumulate_grad_batches", "gradient_accumulation_steps")),
-        )
+        to, uploaded = super()._destinations(*args), Path(self._trainer.args.output_dir)
+        self._to = dataclasses.replace(to, uploaded=uploaded, accumulation="gradient_accumulation_steps")
         return self._to
 
     def _due(self, every: int) -> bool:

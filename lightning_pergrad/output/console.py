@@ -81,7 +81,7 @@ class Console:
         """Say why the noise scale is withheld. A step without a variance has had its warning."""
         line = self._lines[interval.table.optimizer] = interval.line
         cause = None if "not_finite" in line else line.get("withheld", {}).get("cause")
-        if cause in ("coupled", "ranks_coupled", "not_random"):
+        if cause in ("coupled", "ranks_coupled", "no_lags", "not_random"):
             self._withheld.setdefault(cause, verdict([line]).detail)
             self.say(f"pergrad: there is no noise scale. {self._withheld[cause]}", topic=cause)
 

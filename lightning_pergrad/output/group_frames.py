@@ -81,7 +81,7 @@ def tag_names(names: tuple[Any, ...]) -> list[str]:
     tags: dict[str, str] = {}
     for name in names:
         tag = re.sub(r"[^\w-]+", "_", str(name))[:48]
-        if tag != str(name) or tag.casefold() in tags:
-            tag = f"{tag}.{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
+        if not tag or tag != str(name) or tag.casefold() in tags:
+            tag = f"{tag or '_'}.{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
         tags[tag.casefold()] = tag
     return list(tags.values())

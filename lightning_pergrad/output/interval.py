@@ -46,8 +46,14 @@ class Interval:
     @classmethod
     @np.errstate(all="ignore")
     def of(
-        cls, steps: Sequence[tuple[StepTable, Flagged]], tracker: Tracker, groups: GroupReport | None, prefix: str
+        cls,
+        steps: Sequence[tuple[StepTable, Flagged]],
+        tracker: Tracker,
+        groups: GroupReport | None,
+        prefix: str,
+        setting: str | None,
     ) -> "Interval":
+        """`setting` is the loop's for the number of batches in a step."""
         tables, last = [table for table, _ in steps], steps[-1][0]
         norms = np.concatenate([table.examples.norms[table.steps.spread(table.is_measured)] for table in tables])
         finite, (noise, margins) = np.sort(norms[np.isfinite(norms)]), tracker.noise_scales()
@@ -69,6 +75,7 @@ class Interval:
             "batch_size": size,
             "coverage": last.facts[-1].coverage.fraction,
             "grad_norm": last.grad_norms.item(-1),
+            "setting": setting,
             **_circumstances(tracker, size),
         }
         outliers = [outlier for _, flagged in steps for outlier in flagged.values()]

@@ -49,6 +49,8 @@ class Destinations:
     uploaded: Path | None = None
     #: The `log_dir` in which the checkpoint that the run resumes from was found.
     resumed_from: formats.Location | None = None
+    #: The loop's setting for the number of batches in a step, if it has one.
+    accumulation: str | None = None
     #: This clears a tqdm progress bar first and redraws it after. Rich's bar does so by itself.
     say: Callable[[str], None] = tqdm.write
 

@@ -18,6 +18,7 @@ _FARTHEST = 4
 _WITHHELD = {
     "coupled": "examples are coupled",
     "ranks_coupled": "the ranks are coupled",
+    "no_lags": "examples are coupled",
     "not_random": "batches are not random draws",
     "one_example": "a batch of one",
 }
@@ -142,7 +143,8 @@ def _advice(line: Json) -> str:
         return f"Keep this batch size. Twice as large a batch should take {_trade(steps, 2)}."
     how = f"a batch of {other:,}"
     if accumulation and accumulation * other % batch == 0:
-        setting = f"accumulate_grad_batches={accumulation * other // batch}"
+        name, count = line.get("setting", "accumulate_grad_batches"), accumulation * other // batch
+        setting = f"{name}={count}" if name else f"{count} of these batches a step"
         # Other micro-batches would couple the examples in another way, and so have another gradient.
         how = f"{setting}, for {how}" if line.get("coupled") else f"{how} (or {setting})"
     trade = _trade(steps_needed(scale, batch, other), other / batch)

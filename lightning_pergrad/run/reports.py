@@ -153,7 +153,8 @@ class Reports:
         with self._safeguard(TRACK):
             for optimizer, tracker in sorted(state.trackers.items()):
                 if steps := [each for each in state.backlog if each[0].optimizer == optimizer]:
-                    intervals.append(Interval.of(steps, tracker, groups.get(optimizer), self._to.prefix(optimizer)))
+                    prefix = self._to.prefix(optimizer)
+                    intervals.append(Interval.of(steps, tracker, groups.get(optimizer), prefix, self._to.accumulation))
         return intervals
 
     def report(self, final: bool = False, alone: bool = False, reader: Reader | None = None) -> list[Interval]:

@@ -40,13 +40,15 @@ from lightning_pergrad.run.selection import Selection
 from lightning_pergrad.run.settings import Settings
 from lightning_pergrad.run.skipping import Skipper
 from lightning_pergrad.run.state import RunState
+from lightning_pergrad.run.trails import TrailMaker
 from lightning_pergrad.run.window import AccumulationWindow, GradNorms
 from lightning_pergrad.run.zero import ZeroWindow
 from lightning_pergrad.samples.admission import DatasetOutline
 from lightning_pergrad.samples.evidence import Reader
 from lightning_pergrad.samples.inputs import InputDescriber
 from lightning_pergrad.samples.previews import PreviewContext
-from lightning_pergrad.statistics.entries import BatchNotes, Change, StepEntry
+from lightning_pergrad.statistics import scatter
+from lightning_pergrad.statistics.entries import BatchNotes, Change, StepEntry, TrailEntry
 from lightning_pergrad.statistics.measurement import coverage_of
 from lightning_pergrad.statistics.ranks import Ranks
 from lightning_pergrad.statistics.step_queue import Commit, Key, StepQueue
@@ -87,9 +89,10 @@ class Run:
         for pattern in settings.unmatched(self._selection.all):
             safeguard.warn(f"the pattern {pattern!r} matches no parameter.")
         self._measured, self._history = MeasuredModel(self._model, self._selection.tensors), ModelHistory()
-        self._window, self.steps = AccumulationWindow(continuous), StepQueue(ranks, safeguard)
+        self._trails = TrailMaker(ranks)
+        self._window, self.steps = AccumulationWindow(continuous, self._trails), StepQueue(ranks, safeguard)
         if self._engine is not None and deepspeed_internals.unsupported(self._engine) is None:
-            self._window = ZeroWindow(self._engine, functools.partial(safeguard.report, MEASURE))
+            self._window = ZeroWindow(self._engine, self._trails, functools.partial(safeguard.report, MEASURE))
         self._reports = Reports(settings, state, destinations, ranks, safeguard)
         self._console, self._examiner = self._reports.console, self._reports.examiner
         self._reader = BatchReader(settings, safeguard, self._console.say)
@@ -248,6 +251,7 @@ class Run:
     def abandon(self) -> None:
         """Drop the batches that no optimizer has used yet."""
         self._window.clear()
+        self._trails.interrupt()
         if self._current is not None:
             self._current[0].close()  # If this stops halfway, the next call takes the rest of its hooks off.
         self._current = None
@@ -266,8 +270,15 @@ class Run:
     def inspect(self, optimizer: Optimizer) -> None:
         """`optimizer` is about to step, and `collect` may come only after that."""
         with self.safeguard(MEASURE, self._fail), torch_internals.measuring():
-            if self._window.pending and (tensors := self._selection.trained_by([optimizer])):
-                self._window.inspect(tensors)
+            if tensors := self._selection.trained_by([optimizer]):
+                self._trails.optimizers.add(optimizer)
+                if self._window.pending:
+                    self._window.inspect(tensors)
+
+    @property
+    def lacks_optimizer(self) -> bool:
+        """Whether the noise scale needs to know the optimizer, and `inspect` has not been shown one."""
+        return self._trails.is_on and not self._trails.optimizers
 
     def await_optimizer(self, optimizer: Optimizer) -> None:
         """Others' hooks run between `collect` and the optimizer's step. `stop_awaiting` ends that."""
@@ -287,7 +298,14 @@ class Run:
             entry = self._window.take(tensors, self._selection.layers, self.steps.ledger)
             if index is not None:
                 self._reductions.settle(index, entry)
+                if self._trails.is_on:
+                    entry = entry._replace(trail=self._trail(index, optimizer, entry))
                 self._collected[index, [key[0] for key in self._collected].count(index)] = entry
+
+    def _trail(self, index: int, optimizer: Optimizer | None, entry: StepEntry) -> TrailEntry | Reason:
+        if self.cadence.every > 1:
+            return Reason(Cause.NO_LAGS, f"only one in {self.cadence.every} is measured")
+        return self._trails.enter(index, optimizer, entry.layers, entry.totals.names, self.steps.ledger)
 
     def commit(self, step: int, logs: bool) -> None:
         """Turn what was collected into measurements. Collective. Only the first, and one that `logs`, may wait."""
@@ -322,9 +340,18 @@ class Run:
                 self._console.say(
                     "pergrad: parts of .grad were reduced after the backward pass. The figures are from before."
                 )
-        if not self._compares_batches and (self.ranks.count > 1 or len(entry.batches) > 1):
+        has_parts = self.ranks.count > 1 or len(entry.batches) > 1
+        if has_parts and not self._compares_batches:
             # Unequal numbers of targets show only on the host.
-            self._compares_batches = any(b.coupling() if logs or is_first else b.coupled for b in entry.batches)
+            self._compares_batches = any(
+                batch.notes.shares_items or (batch.coupling() if logs or is_first else batch.coupled)
+                for batch in entry.batches
+            )
+        if (logs or is_first) and not self._trails.is_on:
+            coupled = frozenset[Reason]().union(*(batch.coupling() for batch in entry.batches))
+            shares_items = any(batch.notes.shares_items for batch in entry.batches)
+            why = scatter.mixing(coupled, shares_items, entry.layers.are_synced, self.ranks.count)
+            self._trails.is_on = why is not None and (why.cause is Cause.RANKS_COUPLED or not has_parts)
 
     def _introduce(self, optimizer: int, entry: StepEntry) -> None:
         if (measurement := self.steps.by_optimizer.get(optimizer)) is None:

@@ -18,7 +18,7 @@ from lightning_pergrad.statistics.outliers import Outlier
 Patterns = Sequence[str] | str | None
 BatchSize = int | Callable[[Any], int] | None
 SampleIdSource = int | str | Callable[[Any], Any] | None
-GroupSource = Sequence[int | str | None] | bool | int | str | Callable[[Any], Any] | None
+GroupSource = Sequence[str | int | None] | bool | int | str | Callable[[Any], Any] | None
 PreviewSource = Callable[[Any], Any] | bool | None
 OnOutlier = Callable[[Outlier], None] | None
 Skip = Literal["nonfinite", "outliers"] | None

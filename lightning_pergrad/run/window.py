@@ -22,6 +22,7 @@ from lightning_pergrad.engine.parameters import is_sharded
 from lightning_pergrad.factors.devices import index_of
 from lightning_pergrad.run.micro_batch import MicroBatch
 from lightning_pergrad.run.stray_passes import StrayPasses
+from lightning_pergrad.run.trails import TrailMaker
 from lightning_pergrad.statistics.coverage import Layers, Names
 from lightning_pergrad.statistics.entries import BatchEntry, Change, Comparison, NamedNorms, StepEntry
 from lightning_pergrad.statistics.ledger import Ledger
@@ -75,7 +76,8 @@ class AccumulationWindow:
     #: Whether a training engine that decides this itself has more passes to come in its step.
     is_accumulating = False
 
-    def __init__(self, continuous: bool) -> None:
+    def __init__(self, continuous: bool, trails: TrailMaker) -> None:
+        self._trails = trails
         self._continuous, self._tensors, self._has_flat_shards = continuous, dict[str, Tensor](), False
         self._listener = StrayPasses()
         #: Whether a pass has come after a step was taken from here, but before the optimizer had read `.grad`.
@@ -148,6 +150,7 @@ class AccumulationWindow:
         grads, is_first = gradients(self._tensors), not self._marks
         self._references = list(map(weakref.ref, grads.values()))
         self._marks, self._totals = _marks(grads), GradNorms.of(grads)
+        self._trails.sample(grads)
         self._first = self._totals if is_first else self._first
         self._latest, self._is_inspected = None, False
 

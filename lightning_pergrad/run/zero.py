@@ -13,6 +13,7 @@ from lightning_pergrad.base.library_internals import version_of
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.base.shadows import Shadow
 from lightning_pergrad.run.micro_batch import MicroBatch
+from lightning_pergrad.run.trails import TrailMaker
 from lightning_pergrad.run.window import AccumulationWindow, GradNorms
 from lightning_pergrad.statistics.coverage import Layers
 from lightning_pergrad.statistics.entries import NamedNorms, StepEntry
@@ -23,8 +24,8 @@ from lightning_pergrad.tracing.followers import followers, tracing_suspended
 class ZeroWindow(AccumulationWindow):
     """It reads this rank's pieces of the gradient when the engine has reduced a step's last pass."""
 
-    def __init__(self, engine: Any, on_error: OnError) -> None:
-        super().__init__(continuous=True)
+    def __init__(self, engine: Any, trails: TrailMaker, on_error: OnError) -> None:
+        super().__init__(continuous=True, trails=trails)
         self._engine, self._shadows = engine, contextlib.ExitStack()
         self._trained: dict[str, Tensor] = {}
         #: The engine's step, its backward passes whether measured or not, and those that it took for the last.

@@ -163,10 +163,12 @@ class Judge:
         needed = np.interp(np.mean(odds > 0) if len(odds) else 0, _DISPUTED, [_CLEAR_ODDS, 0])
         self._least_odds = min(needed, float(_quantile(odds, 1 - _CLEAREST))) if len(odds) * _CLEAREST > 1 else 0
 
+        # Outliers are flagged against the whole run. In a group that has many, a flag says nothing of a sample.
+        self._counts_flags = np.count_nonzero(reference.flags) <= max(_FEW / 3, 0.1 * len(errors))
         self._lift = np.fmax(_quantile(errors, 0.99), 1)
         oddness, is_noisy = self._oddness(reference)
         ranks = self._ranks(reference)
-        # A classifier comes to know noise by heart, so less is asked of its losses.
+        # Classifiers memorise noise, so less is asked of their losses.
         least = 0.5 if (reference.labels >= 0).any() else 0.7
         self._noise_is_hard = bool(is_noisy.sum() >= 4 and np.quantile(ranks[is_noisy], 0.25) > least)
         evidence = self._evidence(reference, oddness)[~(is_noisy & self._noise_is_hard)]
@@ -231,7 +233,7 @@ class Judge:
 
     def _evidence(self, samples: Means, oddness: Array) -> Array:
         """What speaks against a sample whose input or gradient stands out, with its loss. Zero for any other."""
-        evidence = oddness + _SUSPECT * (samples.flags > 0)
+        evidence = oddness + _SUSPECT * (samples.flags > 0) * self._counts_flags
         total = evidence - np.log1p(-self._ranks(samples))
         return np.where((evidence >= _SUSPECT) & (total > _ODD) & ~samples.is_empty, total, 0)
 

@@ -40,21 +40,25 @@ class DrawTest:
     def add(self, table: StepTable, chosen: Array) -> None:
         """Take in the `chosen` steps of the table."""
         chosen = np.flatnonzero(chosen)
+        is_first = _firsts_of_items(table)
         if len(chosen):
-            self._add_traits(table, chosen)
+            self._add_traits(table, chosen, is_first)
         for step in chosen.tolist():
             self._steps += 1
             stride = _THEN_EVERY if self._steps > _ENOUGH else 1
             if self._steps % stride == 0:
-                start = table.steps.starts[step]
-                self._add_order(table.examples.norms[start : start + table.noise.together[step]], stride)
+                rows = slice(table.steps.starts[step], table.steps.starts[step] + table.noise.together[step])
+                self._add_order(table.examples.norms[rows][is_first[rows]], stride)
 
-    def _add_traits(self, table: StepTable, chosen: Array) -> None:
+    def _add_traits(self, table: StepTable, chosen: Array, is_first: Array) -> None:
         examples, steps = table.examples, table.steps
         are_tokens = steps.spread([facts.classes > 0 for facts in table.facts])
         lengths = np.where(are_tokens, examples.targets, np.nan)
         scalars = np.column_stack([examples.labels, lengths, np.log(examples.levels), examples.roughness])
-        moments = zip(_moments(scalars, steps), _moments(examples.input_sketches, steps), strict=True)
+        sketches = examples.input_sketches
+        if not is_first.all():
+            scalars, sketches, steps = scalars[is_first], sketches[is_first], Segments(steps.sum(is_first.astype(int)))
+        moments = zip(_moments(scalars, steps), _moments(sketches, steps), strict=True)
         means, variances = (np.hstack(each)[chosen] for each in moments)
         sizes = np.broadcast_to(steps.sizes[chosen, None], means.shape)
         sums = np.stack([np.ones_like(means), sizes, sizes * means, sizes * means**2, variances])
@@ -103,6 +107,15 @@ class DrawTest:
 
     def load(self, state: list[Any]) -> None:
         self._steps, (self._traits, self._order, self._last) = state[0], map(np.array, state[1:])
+
+
+def _firsts_of_items(table: StepTable) -> Array:
+    """For each example, whether it stands for its item. The crops of one scan are alike however scans are drawn."""
+    steps, ids = table.steps, table.examples.ids
+    is_first = steps.spread([not (facts.shares_items and facts.has_ids) for facts in table.facts])
+    for rows in steps.slices if not is_first.all() else ():
+        is_first[rows.start + np.unique(ids[rows], return_index=True)[1]] = True
+    return is_first
 
 
 def _moments(values: Array, steps: Segments) -> tuple[Array, Array]:

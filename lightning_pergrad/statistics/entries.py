@@ -23,6 +23,7 @@ from lightning_pergrad.plan.pooling import Pooling
 from lightning_pergrad.plan.terms import LossKind, Remainder
 from lightning_pergrad.statistics.coverage import Coverage, Layers, Names, extent_of
 from lightning_pergrad.statistics.group_names import Members
+from lightning_pergrad.statistics.lags import Momentum
 from lightning_pergrad.statistics.ledger import Ledger, Span
 from lightning_pergrad.tracing.attention import ACROSS
 
@@ -213,6 +214,14 @@ class Comparison(NamedTuple):
         return Change.CLIPPED if (after <= before + slack).all() else Change.OTHER
 
 
+class TrailEntry(NamedTuple):
+    """A `Trail` whose sketch is in the ledger."""
+
+    span: Span
+    momentum: Momentum
+    follows: bool
+
+
 class StepEntry(NamedTuple):
     """One rank's side of one optimizer step."""
 
@@ -228,6 +237,8 @@ class StepEntry(NamedTuple):
     strays: tuple[NamedNorms, ...]
     no_variance: Reason | None
     comparisons: tuple[Comparison, ...] = ()
+    #: Where the noise scale needs successive steps: this one's sketch, or why there is none.
+    trail: TrailEntry | Reason | None = None
 
     @property
     def size(self) -> int:

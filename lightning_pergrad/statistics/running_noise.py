@@ -8,6 +8,7 @@ import torch
 from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.statistics.draws import DrawTest
+from lightning_pergrad.statistics.lags import BIAS, LaggedSignal
 from lightning_pergrad.statistics.noise_scale import NoiseScale, margins
 from lightning_pergrad.statistics.outliers import Flagged
 from lightning_pergrad.statistics.spikes import SpikeFilter
@@ -17,6 +18,9 @@ from lightning_pergrad.statistics.step_table import StepTable
 _RECENT, _MOST_LACKING = 32, 2 / 3
 #: What is noted of each of them. The last two are NaN for one that gave no estimate.
 _EXAMPLES, _TOKENS, _MICRO_BATCHES, _LACKING, _IMBALANCE, _COUPLED = range(6)
+#: The mean starts again from this many of the latest steps, if its signal is `_FALLEN` times what they surely have.
+_WINDOWS, _FALLEN = (16, 32, 64), 1.5
+_OVERSHOOTS = Reason(Cause.NO_LAGS, "at this learning rate each step undoes nearly all of the gradient before it")
 
 
 class RunningNoise:
@@ -26,6 +30,10 @@ class RunningNoise:
         self.spikes, self._draws, self._metric = SpikeFilter(), DrawTest(), NoiseScale(1 + layers)
         self._recent: Array = np.empty((0, 6))
         self._lack: Reason | None = None
+        #: The variances and signals of the latest steps in the mean, `[steps, 2, outputs]`.
+        self._latest: Array = np.empty((0, 2, 1 + layers))
+        #: And whether the last of those came from successive steps.
+        self._lags, self._is_lagged = LaggedSignal(), False
 
     def add(self, table: StepTable, flagged: Flagged) -> None:
         examples, steps, noise = table.examples, table.steps, table.noise
@@ -40,16 +48,45 @@ class RunningNoise:
             is_first = not (number or len(self._recent))
             if self.spikes.starts_over() or (is_first and table.facts[step].coverage.coupled):
                 self._metric.reset()
+                self._latest = self._latest[:0]
                 self._draws, is_admitted[:step] = DrawTest(), False
             self._lack = noise.lacks[step] or self._lack
         is_admitted &= counts
+        samples, compares = self._samples(table, is_admitted)[is_admitted], noise.compares_batches.copy()
+        compares[list(noise.trails)] = True
         if is_admitted.any():
-            self._metric.update(*(torch.from_numpy(each[is_admitted]) for each in (noise.variances, noise.signals)))
+            self._is_lagged = int(np.flatnonzero(is_admitted)[-1]) in noise.trails
+            self._average(samples, steps.sizes[is_admitted].mean())
             self._draws.add(table, is_admitted)
         tokens = np.where([facts.classes for facts in table.facts], steps.sum(examples.targets), np.nan)
-        given = np.where(is_lacking, np.nan, [noise.imbalances, noise.compares_batches])
+        given = np.where(is_lacking, np.nan, [noise.imbalances, compares])
         notes = np.column_stack([steps.sizes, tokens, [each.accumulation for each in table.facts], is_lacking, *given])
         self._recent = np.concatenate([self._recent, notes[counts]])[-_RECENT:]
+
+    def _samples(self, table: StepTable, is_admitted: Array) -> Array:
+        """Each step's variances and signals. Successive steps give only the whole model's."""
+        samples = np.stack([table.noise.variances, table.noise.signals], 1)
+        for step in range(len(samples)) if table.noise.trails else ():
+            if step not in table.noise.trails or not is_admitted[step]:
+                self._lags.interrupt()
+                continue
+            trail, sq_norm, sq_weights = table.noise.trails[step]
+            signal = self._lags.add(trail, sq_norm)
+            samples[step, :, 0] = (sq_norm - signal) / sq_weights, signal
+        return samples
+
+    def _average(self, samples: Array, batch: float) -> None:
+        """A running mean of a signal that falls fast would be that of its oldest steps."""
+        self._metric.update(*torch.from_numpy(samples).unbind(1))
+        self._latest = np.concatenate([self._latest, samples[np.isfinite(samples[:, 1, 0])]])[-_WINDOWS[-1] :]
+        for count in (count for count in reversed(_WINDOWS) if count <= len(self._latest)):
+            variances, signals = self._latest[-count:, :, 0].T
+            # A few steps may scatter little by chance. The second term is the most that noise alone can make them.
+            error = max(signals.std(ddof=1), np.sqrt(2) * abs(variances.mean()) / batch) / np.sqrt(count)
+            if self.margins()[2, 0] > _FALLEN * (max(signals.mean(), 0) + 4 * error):
+                self._metric.reset()
+                self._latest = self._latest[-count:]
+                self._metric.update(*torch.from_numpy(self._latest).unbind(1))
 
     def _mean(self, column: int) -> float:
         values = self._recent[:, column]
@@ -75,13 +112,16 @@ class RunningNoise:
 
     @property
     def coupled(self) -> bool:
-        """Whether the estimate compares whole micro-batches."""
+        """Whether the estimate compares whole micro-batches, or whole steps."""
         return self._mean(_COUPLED) > 0.5
 
     @property
     def withheld(self) -> Reason | None:
         """Why there is no noise scale, if more steps would not give one."""
-        return self._lack if self._mean(_LACKING) > _MOST_LACKING else self._draws.finding(self.coupled)
+        if self._mean(_LACKING) > _MOST_LACKING:
+            return self._lack
+        why = self._draws.finding(self.coupled)
+        return why or (_OVERSHOOTS if self._is_lagged and self._lags.overshoots else None)
 
     def estimate(self) -> Array:
         """For each output the noise scale and the ends of its interval, `[3, outputs]`.
@@ -93,7 +133,7 @@ class RunningNoise:
         if (imbalance := self._mean(_IMBALANCE)) > 0:
             lower = np.square(np.sqrt(lower + imbalance) - np.sqrt(imbalance))
             found = np.stack([scale, lower, np.square(np.sqrt(np.maximum(upper, 0) + imbalance) + np.sqrt(imbalance))])
-        return np.asarray(np.maximum(found, 0))
+        return np.asarray(np.maximum(found, 0) * ([[1], [1 / BIAS], [BIAS]] if self._is_lagged else 1))
 
     def margins(self) -> Array:
         """For each output the mean variance, the mean signal and their margins."""
@@ -102,7 +142,7 @@ class RunningNoise:
     def relabel(self, sources: Array) -> None:
         """Each layer goes on from the one at this index, or from nothing at −1."""
         sums = torch.nn.functional.pad(self._metric.sums, (0, 1))
-        self._metric = NoiseScale(1 + len(sources))
+        self._metric, self._latest = NoiseScale(1 + len(sources)), np.empty((0, 2, 1 + len(sources)))
         self._metric.sums = sums[..., np.append(0, np.where(sources < 0, -1, sources + 1))]
 
     def state(self) -> dict[str, Any]:
@@ -112,6 +152,8 @@ class RunningNoise:
             "spikes": torch.tensor(self.spikes.steps),
             "draws": self._draws.state(),
             "lack": self._lack and [self._lack.cause.name, self._lack.detail],
+            "is_lagged": self._is_lagged,
+            "latest_samples": torch.tensor(self._latest),
         }
 
     def load(self, state: dict[str, Any]) -> None:
@@ -122,3 +164,5 @@ class RunningNoise:
             self.spikes = SpikeFilter(state["spikes"].numpy(force=True).copy())
             self._draws.load(state["draws"])
             self._lack = state["lack"] and Reason(Cause[state["lack"][0]], state["lack"][1])
+        if "is_lagged" in state:
+            self._is_lagged, self._latest = state["is_lagged"], state["latest_samples"].numpy(force=True).copy()

@@ -2,16 +2,19 @@
 
 The gradient is a sum of pieces `xₖ` with means `pₖG`. If they are independent, the products of different pieces add up
 to `‖ḡ‖² − Σ‖xₖ‖²`, whose mean is `(1 − Σpₖ²)‖G‖²`. What is left of `‖ḡ‖²` is noise. The pieces are examples, or where
-those are coupled whole micro-batches. Under a mean over targets, `pₖ` is a piece's part of those.
+those are coupled whole micro-batches. Under a mean over targets, `pₖ` is a piece's part of those. A step that is all
+one piece is left to `lags`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 
 from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.reasons import Cause, Reason
+from lightning_pergrad.statistics.lags import Trail
 from lightning_pergrad.statistics.segments import Segments
 
 
@@ -44,13 +47,15 @@ class NoiseSamples(NamedTuple):
     together: Array
     #: If examples were weighed by their targets, the variance over the squared mean of the numbers of those.
     imbalances: Array
+    #: For the steps whose estimates are still to come from `lags`: the trail, `‖ḡ‖²` and `Σ wᵢ²`.
+    trails: Mapping[int, tuple[Trail, float, float]] = MappingProxyType({})
 
 
-def mixing(coupled: frozenset[Reason], are_ranks_coupled: bool, ranks: int) -> Reason | None:
+def mixing(coupled: frozenset[Reason], shares_items: bool, are_ranks_coupled: bool, ranks: int) -> Reason | None:
     """Why a step's examples are no independent pieces, if they are not."""
     reasons = sorted(str(why) for why in coupled if why.cause is not Cause.TOKEN_MEAN)
     if not reasons:
-        return None
+        return Reason(Cause.COUPLED, "several examples come from one item of the dataset") if shares_items else None
     # Every exchange between ranks is among the operations that the tracer cannot follow.
     if ranks > 1 and (are_ranks_coupled or any(why.cause is Cause.MAY_INTERACT for why in coupled)):
         return Reason(Cause.RANKS_COUPLED, reasons[0])
@@ -97,3 +102,19 @@ def noise_samples(
         together=np.where(is_coupled | by_targets, pieces.examples.sizes[batches.starts], steps.sizes),
         imbalances=np.round(sq_examples / sq_weights - 1, 9),
     )
+
+
+def with_trails(
+    noise: NoiseSamples, trails: Sequence[Trail | Reason | None], sq_norms: Array, sq_weights: Array
+) -> NoiseSamples:
+    """Steps that lack an estimate for want of independent pieces get their `trails`, or the reasons against those."""
+    lacks, is_given, found = list(noise.lacks), noise.is_given.copy(), {}
+    for step, (why, trail) in enumerate(zip(noise.lacks, trails, strict=True)):
+        if why is None or why.cause not in (Cause.COUPLED, Cause.RANKS_COUPLED):
+            continue
+        if isinstance(trail, Trail):
+            lacks[step], is_given[step], found[step] = None, True, (trail, sq_norms[step], sq_weights[step])
+            noise.variances[step] = noise.signals[step] = np.nan
+        else:  # Trails begin once a step has shown the need for them.
+            lacks[step] = trail
+    return noise._replace(lacks=lacks, is_given=is_given, trails=found)

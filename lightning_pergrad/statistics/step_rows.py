@@ -14,9 +14,10 @@ from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.reasons import Reason
 from lightning_pergrad.batch.fingerprints import PRINT_WIDTH
 from lightning_pergrad.statistics.coverage import Layers, Names
-from lightning_pergrad.statistics.entries import BatchEntry, StepEntry
+from lightning_pergrad.statistics.entries import BatchEntry, StepEntry, TrailEntry
 from lightning_pergrad.statistics.example_texts import Text, texts_of
 from lightning_pergrad.statistics.group_rows import GroupRow, read_group_row
+from lightning_pergrad.statistics.lags import Trail
 
 
 class RawColumns(NamedTuple):
@@ -102,6 +103,9 @@ class StepRow(NamedTuple):
     no_losses: Reason | None
     classes: int
     is_supervised: bool
+    #: Whether several examples came from one item of the loader.
+    shares_items: bool
+    trail: Trail | Reason | None
     groups: GroupRow
     #: On the first step, for a few small parameters: this rank's own gradient, and its count of `‖.grad‖²`.
     probes: Mapping[str, tuple[Array, float]]
@@ -162,6 +166,8 @@ def read_row(entry: StepEntry, uncovered: Mapping[str, Reason]) -> StepRow:
         classes=max([batch.classes for batch in counted], default=0),
         is_supervised=any(batch.notes.is_supervised or "labels" in batch.spans for batch in counted),
         groups=read_group_row(counted, scales, uncovered),
+        shares_items=any(batch.notes.shares_items for batch in counted),
+        trail=Trail(trail.span.array(), *trail[1:]) if isinstance(trail := entry.trail, TrailEntry) else trail,
         probes=_probes(entry, totals, uncovered),
     )
 

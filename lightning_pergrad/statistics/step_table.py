@@ -21,6 +21,7 @@ from lightning_pergrad.statistics.example_losses import losses_of, predictions_o
 from lightning_pergrad.statistics.example_texts import Text
 from lightning_pergrad.statistics.group_names import GroupName
 from lightning_pergrad.statistics.group_rows import GroupRow
+from lightning_pergrad.statistics.lags import joined_trail
 from lightning_pergrad.statistics.segments import Segments
 from lightning_pergrad.statistics.step_rows import VECTORS, LayerSums, RawColumns, StepRow, coarsest, joined_ids
 
@@ -52,6 +53,10 @@ class JoinedStep(NamedTuple):
         coupled = frozenset().union(*[row.coupled for row in self.rows])
         return self.layers.coverage(max([row.elements for row in self.rows]), uncovered, slow, coupled)
 
+    def mixing(self, coverage: Coverage) -> Reason | None:
+        shares_items = any(row.shares_items for row in self.rows)
+        return scatter.mixing(coverage.coupled, shares_items, self.layers.are_synced, len(self.rows))
+
 
 class StepFacts(NamedTuple):
     """What is no number about a step."""
@@ -70,6 +75,8 @@ class StepFacts(NamedTuple):
     accumulation: int = 1
     #: One for each rank.
     groups: tuple[GroupRow, ...] = ()
+    #: Whether several examples came from one item of the loader.
+    shares_items: bool = False
     own: StepEntry | None = None
     start: int = 0
 
@@ -195,8 +202,10 @@ def build_table(joined: Sequence[JoinedStep]) -> StepTable:
         imbalances=np.array([imbalance for row in rows for imbalance in row.imbalances]),
         sq_norms=np.column_stack([own_sq_norms.sum(1), own_sq_norms]),
     )
-    is_coupled = ranks.any(np.array([bool(row.coupled) for row in rows]))
-    mixed = [scatter.mixing(c.coupled, layers.are_synced, len(s.rows)) for c, s in zip(coverages, joined, strict=True)]
+    is_coupled = ranks.any(np.array([bool(row.coupled) or row.shares_items for row in rows]))
+    mixed = [step.mixing(coverage) for step, coverage in zip(joined, coverages, strict=True)]
+    noise = scatter.noise_samples(pieces, variances, signals, is_coupled, mixed, no_variance)
+    trails = [joined_trail([row.trail for row in step.rows]) for step in joined]
 
     ids = [step.ids() for step in joined]
     examples = ExampleColumns(
@@ -228,7 +237,7 @@ def build_table(joined: Sequence[JoinedStep]) -> StepTable:
         variances=variances,
         sq_norms=sq_norms,
         trained=ranks.any(sums.trained > 0)[:, :-1],
-        noise=scatter.noise_samples(pieces, variances, signals, is_coupled, mixed, no_variance),
+        noise=scatter.with_trails(noise, trails, of_mean.sum(1), steps.sum(weights**2)),
     )
 
 
@@ -329,6 +338,7 @@ def _facts(
         is_supervised=any(row.is_supervised for row in step.rows),
         accumulation=max([len(row.sizes) for row in step.rows]),
         groups=tuple([row.groups for row in step.rows]),
+        shares_items=any(row.shares_items for row in step.rows),
         own=step.own,
         start=step.start,
     )

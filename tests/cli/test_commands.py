@@ -56,7 +56,7 @@ def test_the_demo_finds_its_planted_labels_and_samples_prints_them(pergrad):
     assert int(re.search(r"40 wrong labels were planted\. (\d+) of them", said)[1]) >= 32
     assert re.search(r"empty +3 +3 +0\n", said)
     assert int(re.search(r"(\d+) of these 10 are among the 15 that were stamped", said)[1]) >= 9
-    assert said.splitlines()[-1] == f"  tensorboard --logdir {Path.cwd() / 'lightning_logs'}"
+    assert f"To see the results:\n  tensorboard --logdir {Path.cwd() / 'lightning_logs'}\n" in said
     top = re.search(r"planted\n\s*(\d+)", said)[1]
     status, said = pergrad("samples", "lightning_logs", "--top", 3)
     rows = said.partition("\n\n")[0].splitlines()[2:]

@@ -322,7 +322,7 @@ def test_nothing_that_a_trainer_would_upload_has_previews_and_a_resumed_run_keep
     options = {"report_to": report_to, "save_strategy": "steps", "save_steps": 1}
     train({"preview": preview, "log_dir": log_dir}, **options)
     holding = [path for path in Path("out").rglob("*.*") if path.is_file() and b"secret" in path.read_bytes()]
-    assert [path.parts[1] for path in holding] == ["_pergrad"]
+    assert {path.parts[1] for path in holding} == {"_pergrad"}
     assert f"kept in {holding[0].parent};" in capsys.readouterr().out.partition("pergrad:")[2].splitlines()[0]
     assert set(read_samples(log_dir or "out")["preview"]) == {f"secret {index}" for index in range(11)}
     last = max(Path("out").glob("checkpoint-*"))

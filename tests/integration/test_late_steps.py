@@ -65,7 +65,7 @@ def test_gpt2_on_batches_of_changing_length(tiny_gpt2, monkeypatch):  # noqa: F8
         return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
 
     callback, seen = PerGradCallback(strict=True), LastStep(monkeypatch)
-    batches = DataLoader([padded(length) for length in [9, 12, 10] * 4], None)
+    batches = DataLoader([padded(length) for length in [9, 12, 10] * 7], None)
     trainer([callback, seen], log_every_n_steps=50).fit(finetune_gpt2.LanguageModel(tiny_gpt2), batches)
     twin = finetune_gpt2.LanguageModel(tiny_gpt2)
     seen.assert_replayed_and_exact(callback.last, twin, tuple(seen.batch.values()), terms)

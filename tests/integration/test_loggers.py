@@ -115,7 +115,7 @@ def test_a_remote_folder_gets_what_a_local_one_does(remote, monkeypatch):
     local, copy = Path("local/run/pergrad"), Path("copy")
     assert len(list(copy.glob(formats.HISTORY))) > 1
     assert (copy / formats.SAMPLES).read_bytes() == (local / formats.SAMPLES).read_bytes()
-    there, here = (json.dumps(stored.read_details(folder) | {"previews": ""}) for folder in (copy, local))
+    there, here = (json.dumps(stored.read_details(folder) | {"previews": "", "album": ""}) for folder in (copy, local))
     assert there == here
     assert json.dumps(stored.read_history(copy).lines, sort_keys=True) == json.dumps(
         stored.read_history(local).lines, sort_keys=True

@@ -226,7 +226,7 @@ def test_memory_is_flat_over_5000_steps():
 
     callbacks = [PerGradCallback(strict=True), LambdaCallback(on_train_batch_end=note)]
     try:
-        trainer(callbacks, max_steps=5000, max_epochs=-1, log_every_n_steps=50).fit(Plain(lr=1e-4), loader(800))
+        trainer(callbacks, max_steps=5000, max_epochs=-1, log_every_n_steps=50).fit(Plain(lr=1e-4), loader(160))
     finally:
         tracemalloc.stop()
     assert sizes[5000][1] <= sizes[1500][1]

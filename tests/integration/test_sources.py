@@ -58,8 +58,12 @@ def assert_figures(table, net, groups, x=X, visits=1):
     assert table.loss.to_dict() == pytest.approx(want.mean().to_dict(), rel=1e-4)
 
 
-def only_x_in_order_of_size(items):
-    return {"x": torch.stack(sorted((item["x"] for item in items), key=lambda x: float(x[0])))}
+def mean_loss(net, batch):
+    return losses(net, batch["x"]).mean()
+
+
+def only_x(items):
+    return {"x": torch.stack([item["x"] for item in items])}
 
 
 @pytest.mark.parametrize(
@@ -68,8 +72,8 @@ def only_x_in_order_of_size(items):
         ({"group": "source"}, LISTED),
         ({"group": "number"}, SOURCE),
         ({"group": lambda batch: batch["number"] > 0}, [min(source, 1) for source in SOURCE]),
-        ({"group": "source", "collate": only_x_in_order_of_size}, LISTED),
-        ({"group": LISTED, "collate": only_x_in_order_of_size}, LISTED),
+        ({"group": "source", "collate": only_x}, LISTED),
+        ({"group": LISTED, "collate": only_x}, LISTED),
         ({"group": pd.Series(LISTED, dtype="category"), "sample_id": "key"}, LISTED),
         ({"group": [None, *LISTED[1:]]}, [None, *LISTED[1:]]),
         ({"group": np.array(SOURCE), "data": Subset(ITEMS, range(47, -1, -1))}, SOURCE[::-1]),
@@ -80,6 +84,12 @@ def only_x_in_order_of_size(items):
 def test_each_example_is_counted_in_its_own_group(options, groups):
     callback, net = fit(**options)
     assert_figures(callback.groups(), net, groups)
+
+
+@pytest.mark.parametrize("group", ["source", LISTED])
+def test_a_collate_fn_that_reorders_and_drops_the_groups_is_named(group):
+    with pytest.raises(ValueError, match="the collate_fn reorders"):
+        fit(group=group, collate=lambda items: only_x(sorted(items, key=lambda item: float(item["x"][0]))))
 
 
 def test_under_a_subset_the_list_may_be_of_the_whole_dataset():
@@ -185,7 +195,7 @@ def test_names_that_differ_stay_apart_in_tags(names):
 
 def test_a_resumed_run_goes_on_counting():
     def run(callback, epochs, *others, path=None):
-        task = Frozen(net, lambda net, batch: losses(net, batch["x"]).mean())
+        task = Frozen(net, mean_loss)
         fitting = trainer([callback, *others], max_epochs=epochs, enable_checkpointing=bool(others))
         fitting.fit(task, DataLoader(ITEMS, 8, shuffle=True), ckpt_path=path)
 

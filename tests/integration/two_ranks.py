@@ -129,7 +129,7 @@ def ranks_share_the_samples_that_they_explain_by():
         scored.explain(model, scored.loader([part[RANK::2] for part in samples]), queries, loss=talking)
 
     module, callback = Explained(), PerGradCallback(explain=2, strict=True)
-    loaders = scored.loader([part[:9] for part in samples], 2, shuffle=True), scored.loader(scored.data(5, 6), 2)
+    loaders = scored.loader([part[:9] for part in samples], 3, shuffle=True), scored.loader(scored.data(5, 6), 2)
     trainer([callback], strategy="ddp", devices=2).fit(module, *loaders)
     queries = loaders[1].dataset[callback.explanation.queries["sample"].tolist()]
     dense.assert_scores(callback.explanation, dense.expected(module, scored.classify, loaders[0].dataset[:], queries))
@@ -254,7 +254,7 @@ def collectives_are_few_and_small():
 
 @scenario
 def a_rank_that_fails_hangs_nobody():
-    for owner, name in [(batch_reader.BatchReader, "ids"), (step_queue, "read_row")]:
+    for owner, name in [(batch_reader.BatchReader, "identify"), (step_queue, "read_row")]:
         task = Task()
         with mock.patch.object(owner, name, autospec=True, side_effect=MemoryError if RANK else getattr(owner, name)):
             steps = train(task, loader(48), PerGradCallback())

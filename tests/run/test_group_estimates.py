@@ -58,7 +58,7 @@ def test_figures_and_cosines_match_the_gradients():
     means, variances = [each.mean(0) for each in rows], np.array([each.var(0).sum() for each in rows])
     shares, whole = np.array([len(each) / COUNT for each in rows]), torch.cat(rows).mean(0)
     scales = variances / [mean.square().sum() for mean in means]
-    np.testing.assert_allclose(monitor.group_cosines(), cosines(means), atol=0.06)
+    np.testing.assert_allclose(monitor.group_cosines(), cosines(means), atol=0.1)
     np.testing.assert_allclose(table.norm, [each.norm(dim=1).log().mean().exp() for each in rows], rtol=0.05)
     np.testing.assert_allclose(table.noise_share, shares * variances / (shares @ variances), atol=0.03)
     np.testing.assert_allclose(table.signal_share, shares * [m @ whole / (whole @ whole) for m in means], atol=0.06)

@@ -50,7 +50,7 @@ def test_ranks_with_unequal_numbers_of_examples_weigh_each_alike():
     for batch in batches:  # As under DDP, whose mean over 2 ranks the loss makes up for.
         own = step(net, [batch], lambda out, y: summed(out, y) * 2 / 8, reduction="step_mean")
         tables += own._joined.rows
-    table = build_table([own._joined._replace(rows=tables)])
+    table = build_table([own._joined._replace(rows=tables, ranks=(0, 1))])
     np.testing.assert_allclose(table.examples.norms, rows.norm(dim=1))
     np.testing.assert_allclose(table.examples.weights, 1 / 8)
     assert table.sq_norms.sum() == pytest.approx(rows.square().sum(1).mean().item())
