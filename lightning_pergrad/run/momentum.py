@@ -19,17 +19,16 @@ def momentum_of(optimizers: Iterable[Optimizer]) -> Momentum | Reason:
     found = set()
     for optimizer in optimizers:
         names = class_names(optimizer)
-        if (kind := next(filter(_KNOWN.fullmatch, names), None)) is None:
+        if not any(map(_KNOWN.fullmatch, names)):
             return Reason(Cause.NO_LAGS, f"it is not known how {names[0]} carries a gradient into later steps")
-        found |= {_of_group(group, kind) for group in optimizer.param_groups}
+        found |= set(map(_of_group, optimizer.param_groups))
     if not found:
         return Reason(Cause.NO_LAGS, "no optimizer of torch has been seen to step")
-    if len({each._replace(beta=1) if each.is_heavy else each for each in found}) > 1:
+    if len(found) > 1 and not all(each.is_heavy for each in found):
         return Reason(Cause.NO_LAGS, "the parameters have different kinds of momentum")
-    return min(found)
+    return Momentum(min(found).beta, sum(each.nesterov for each in found) / len(found))
 
 
-def _of_group(group: dict[str, Any], kind: str) -> Momentum:
-    """Muon's orthogonalisation takes away most of the extra weight that Nesterov's method gives a new gradient."""
+def _of_group(group: dict[str, Any]) -> Momentum:
     beta = group["betas"][0] if "betas" in group else group.get("momentum") or group.get("beta1") or 0
-    return Momentum(float(beta), bool(group.get("nesterov")) and kind != "Muon")
+    return Momentum(float(beta), float(group.get("nesterov", 0)))

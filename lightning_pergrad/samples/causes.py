@@ -5,13 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_pergrad.base.aliases import Array
+from lightning_pergrad.samples.text_faults import TextJudge, quantile
 
 MEANINGS = {
     "label": "The model keeps predicting something other than its label or target.",
     "input": "Its input is not finite, or its level or texture is far from the others'.",
     "rare": "The model sees it as unlike the rest, yet fits it: a small subgroup, a shortcut or a backdoor.",
     "duplicate": "Another sample's input is nearly the same.",
-    "empty": "It has no targets, so it teaches nothing.",
+    "empty": "It has no targets, or its answer is empty.",
+    "cut_off": "Its answer stops at the limit on length, or where the model expects it to go on.",
+    "repetition": "Its text says the same words over and over.",
+    "unlike": "Its words are rare in the other rows, as those of another language or of gibberish are.",
+    "swapped": "The model agrees with most pairs, but firmly prefers this one's rejected side.",
     "hard": "Its loss or gradient is far above that of others like it, and nothing else is known against it.",
 }
 BASES = {
@@ -21,6 +26,7 @@ BASES = {
 }
 #: A cause's code is its place here.
 CAUSES = ("", *MEANINGS)
+_OF_TEXTS = [CAUSES.index(cause) for cause in ("cut_off", "repetition", "unlike")]
 #: What a gradient that is not finite counts as, in multiples of the usual error, and the greatest oddness.
 SPOILED = 1000.0
 
@@ -52,8 +58,11 @@ class Means:
     errors: Array
     is_empty: Array
     flags: Array
-    #: The input's level, roughness and cross roughness, and the variety of its tokens, `[n, 4]`.
+    #: The input's level, roughness and cross roughness, `[n, 3]`, and its `TextTraits`, `[n, 4]`.
     inputs: Array
+    texts: Array
+    #: How much the model prefers a pair's chosen side, over the usual size of that at the time.
+    preferences: Array
     rarity: Array
     labels: Array
     label_probs: Array
@@ -104,7 +113,7 @@ class _Classes:
 
 class _UsualInputs:
     def __init__(self, inputs: Array, classes: _Classes) -> None:
-        self._spread = np.array([_quantile(column, [0.1, 0.5, 0.9]) for column in inputs[:, :2].T]).T
+        self._spread = np.array([quantile(column, [0.1, 0.5, 0.9]) for column in inputs[:, :2].T]).T
         self._columns = np.isfinite(inputs).any(0)
         logs, groups = self._logs(inputs), classes.groups
         width = logs.shape[1]
@@ -145,6 +154,7 @@ class Judge:
     def __init__(self, reference: Means, supervised: bool) -> None:
         self._supervised, self._classes = supervised, _Classes(reference.labels, _FEW)
         self._inputs = _UsualInputs(reference.inputs, self._classes)
+        self._texts = TextJudge(reference.texts, reference.preferences)
         errors = np.where(reference.is_empty, np.nan, reference.errors)
         self._sorted = np.sort(errors[~reference.is_empty])
         # On the scale of their square roots, most losses have a tail like a normal one's.
@@ -152,7 +162,7 @@ class Judge:
         ranges, groups = np.maximum(high - low, 0.05 * high), self._classes.of(reference.labels)
         reach = _reach_of_tail((np.sqrt(errors.clip(0)) - high[groups]) / ranges[groups])
         self._fences = np.square(high + np.outer([2, 3, reach], ranges))
-        median, upper = _quantile(reference.rarity, [0.5, 0.9])
+        median, upper = quantile(reference.rarity, [0.5, 0.9])
         rare = np.fmax(_RARE, median * (upper / median) ** _RARE_REACH)
         # A small class is rare as a whole, which is nothing against its members.
         self._rare = np.fmax(rare, 2 * self._classes.quantiles(reference.rarity, 0.5)[0])
@@ -161,11 +171,11 @@ class Judge:
         self._least_sureness = every.quantiles(reference.label_probs, 0.15)[0]
         odds = self._odds_against_label(reference)[np.isfinite(reference.label_probs)]
         needed = np.interp(np.mean(odds > 0) if len(odds) else 0, _DISPUTED, [_CLEAR_ODDS, 0])
-        self._least_odds = min(needed, float(_quantile(odds, 1 - _CLEAREST))) if len(odds) * _CLEAREST > 1 else 0
+        self._least_odds = min(needed, float(quantile(odds, 1 - _CLEAREST))) if len(odds) * _CLEAREST > 1 else 0
 
         # Outliers are flagged against the whole run. In a group that has many, a flag says nothing of a sample.
         self._counts_flags = np.count_nonzero(reference.flags) <= max(_FEW / 3, 0.1 * len(errors))
-        self._lift = np.fmax(_quantile(errors, 0.99), 1)
+        self._lift = np.fmax(quantile(errors, 0.99), 1)
         oddness, is_noisy = self._oddness(reference)
         ranks = self._ranks(reference)
         # Classifiers memorise noise, so less is asked of their losses.
@@ -176,13 +186,13 @@ class Judge:
         codes = self._codes(reference, np.zeros(len(errors), bool))
         shares = np.bincount(codes, minlength=len(CAUSES)) / max(len(codes), 1)
         shares[CAUSES.index("duplicate")] = 0.05  # Copies are sought later, and say nothing of either sample.
-        self._floors = _quantile(errors, np.clip(1 - _ROOM * shares, _LOWEST_FLOOR, _HIGHEST_FLOOR).tolist())
+        self._floors = quantile(errors, np.clip(1 - _ROOM * shares, _LOWEST_FLOOR, _HIGHEST_FLOOR).tolist())
 
     @np.errstate(all="ignore")
     def __call__(self, samples: Means, has_copy: Array) -> Verdicts:
         (oddness, is_noisy), codes = self._oddness(samples), self._codes(samples, has_copy)
         errors, evidence = samples.errors, self._evidence(samples, oddness)
-        is_lifted = [is_noisy & self._noise_is_hard, evidence > self._enough]
+        is_lifted = [is_noisy & self._noise_is_hard | np.isin(codes, _OF_TEXTS), evidence > self._enough]
         lifts = np.select(is_lifted, [1, np.maximum(1, evidence / _GROSS)]) * self._lift
         scores = np.where(lifts, np.hypot(errors.clip(0), lifts), errors)
         # Those that are raised to a floor keep their order.
@@ -194,10 +204,12 @@ class Judge:
         evidence, (is_high, _, is_far) = self._evidence(samples, oddness), samples.errors > self._fences[:, groups]
         is_voted, is_outvoted = np.isfinite(samples.label_probs), samples.rival_probs > samples.label_probs
         is_mislabelled = self._odds_against_label(samples) > self._least_odds
+        of_texts = self._texts(samples.texts, samples.preferences)
         found = {
-            "empty": samples.is_empty,
+            **of_texts,
+            "empty": samples.is_empty | of_texts["empty"],
             "input": (oddness > _ODD) | (oddness > _SUSPECT) & (evidence > _ENOUGH) | is_noisy & self._noise_is_hard,
-            "label": np.where(is_voted, is_mislabelled, is_far & self._supervised),
+            "label": np.where(is_voted, is_mislabelled, is_far & self._supervised & np.isnan(samples.preferences)),
             "duplicate": has_copy,
             "hard": is_high & (is_outvoted | ~is_voted) | (samples.flags > 0) & (evidence > 0),
             "rare": samples.rarity > self._rare[groups],
@@ -240,7 +252,7 @@ class Judge:
 
 def with_ordinary_blank(causes: Array, errors: Array, oddness: Array) -> Array:
     """Format 1 gave every sample a cause. It is kept only where today's cut-offs bear it out."""
-    low, high = _quantile(np.sqrt(errors.clip(0)), [0.25, 0.75])
+    low, high = quantile(np.sqrt(errors.clip(0)), [0.25, 0.75])
     holds = np.where(causes == "input", oddness > _ODD, errors > max(1, (high + 3 * (high - low)) ** 2))
     return np.where(holds, causes, "")
 
@@ -256,8 +268,3 @@ def _reach_of_tail(excesses: Array) -> float:
     decay = min(third / (second + 1), 0.6)
     beyond = third / len(excesses) * decay / (1 - decay)
     return float(3 + max(0, np.log(_BY_CHANCE / beyond) / np.log(decay)))
-
-
-def _quantile(values: Array, shares: float | list[float]) -> Array:
-    values = values[np.isfinite(values)]
-    return np.asarray(np.quantile(values if len(values) else [np.nan], shares))

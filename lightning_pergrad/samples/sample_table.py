@@ -13,6 +13,7 @@ from lightning_pergrad.samples.index import SampleIndex, as_array, grown
 from lightning_pergrad.samples.judges import Judges
 from lightning_pergrad.samples.neighbours import Neighbours
 from lightning_pergrad.samples.ranking import OF_EACH_CAUSE, WATCHED, WATCHED_OF_EACH, Ranking, choose
+from lightning_pergrad.samples.texts import TextReader, TextTraits
 from lightning_pergrad.samples.usual import Usual, relative
 from lightning_pergrad.statistics.group_names import GroupName
 from lightning_pergrad.statistics.step_table import StepTable
@@ -26,7 +27,8 @@ _MORE_SUMS = ("empty", "unread", "stand_in", "discount")
 _COLUMNS: dict[str, tuple[type, float]] = {
     **dict.fromkeys((*_SUMS, *_MORE_SUMS, "weight"), (np.float32, 0)),
     # Means over the visits, those of predictions by `weight`. A rival counts where it is the likeliest.
-    **dict.fromkeys(("cross_roughness", "variety", "rarity", "label_prob"), (np.float16, np.nan)),
+    **dict.fromkeys(("cross_roughness", "preference", "rarity", "label_prob"), (np.float16, np.nan)),
+    **dict.fromkeys(TextTraits._fields, (np.float16, np.nan)),
     **dict.fromkeys(("rival_prob", "second_prob"), (np.float16, 0)),
     **dict.fromkeys(("label", "rival", "second"), (np.int32, -1)),
     "group": (np.int16, -1),
@@ -46,6 +48,7 @@ _FEW = 1 << 12
 class SampleTable:
     def __init__(self) -> None:
         self._index, self._neighbours = SampleIndex(), Neighbours()
+        self._texts = TextReader()
         self._columns: dict[str, Array] = {}
         self._usual: dict[int, Usual] = defaultdict(Usual)
         self._supervised, self._reads_losses = False, True
@@ -90,6 +93,8 @@ class SampleTable:
         self._neighbours.put(slots, *sketches, features)
         self._copies, self._unjudged = None, self._unjudged + len(slots)
         self._note_groups(table.group_names, slots, visits.pop("group"))
+        if any(examples.texts.tolist()):
+            self._note_texts(self._texts.read(slots, examples.texts[rows]))
         for rows in _in_rounds(visits["slot"]):
             own = _at(visits, rows)
             slots = own["slot"]
@@ -100,10 +105,14 @@ class SampleTable:
                 if name in _SUMS or own[name].any():
                     self._column(name)[slots] += own[name]
             rates = 1 / self._columns["visits"][slots]
-            for name in ("rarity", "cross_roughness", "variety"):
+            for name in ("rarity", "cross_roughness", "preference"):
                 self._average(name, slots, rates, own[name])
             if (own["label"] >= 0).any():
                 self._add_votes(own)
+
+    def _note_texts(self, traits: dict[int, TextTraits]) -> None:
+        for name, values in zip(TextTraits._fields, zip(*traits.values(), strict=True), strict=False):
+            self._column(name)[list(traits)] = values
 
     def _note_groups(self, names: tuple[GroupName, ...], slots: Array, groups: Array) -> None:
         self._group_names, self._uncounted = names, self._uncounted + len(slots)
@@ -130,6 +139,7 @@ class SampleTable:
         doubt, _ = usual.doubt.follow(
             1 - examples.label_probs, is_usable & (examples.label_probs >= 0), steps, is_ruined
         )
+        firmness = usual.preference.follow(examples.preferences, np.isfinite(examples.preferences), steps, is_ruined)[1]
         errors = np.where(is_sound, relative(errors, *np.where(reads, of_losses, of_norms)), SPOILED)
         errors, is_unread = errors.clip(-SPOILED, SPOILED) * ~is_empty, ~reads & ~is_empty
         # A classifier's losses count at their own size, as in their plain mean, so late ones count less. Other losses
@@ -151,8 +161,7 @@ class SampleTable:
             "level": examples.levels,
             "roughness": examples.roughness,
             "cross_roughness": examples.cross_roughness,
-            # Text has about as many different pairs of tokens as it has targets, or more. A repeated phrase has few.
-            "variety": examples.norms * np.nan,
+            "preference": examples.preferences / firmness,
             "label": examples.labels,
             "label_prob": examples.label_probs,
             "rival": examples.rivals,
@@ -176,7 +185,7 @@ class SampleTable:
 
     def _average(self, name: str, slots: Array, rates: Array, values: Array) -> None:
         if not (unknown := np.isnan(values)).all():
-            old, values = self._read(name, slots), values.clip(max=SPOILED)
+            old, values = self._read(name, slots), values.clip(-SPOILED, SPOILED)
             self._column(name)[slots] = np.where(
                 np.isnan(old), values, np.where(unknown, old, old + rates * (values - old))
             )
@@ -214,6 +223,7 @@ class SampleTable:
         self._index, self._columns = SampleIndex(), {}
         self._insert(ids, columns)
         self._neighbours.keep(kept)
+        self._texts = TextReader()
 
     def rename(self, renamed: Callable[[Array], Array]) -> None:
         """Give the samples the ids that this function makes of theirs, which must stay distinct."""
@@ -236,12 +246,14 @@ class SampleTable:
 
         visits, labels = read("visits"), read("label").clip(-1)
         read_visits = (visits - read("empty") - read("unread") - read("discount")).clip(1e-4)
-        inputs = read("level") / visits, read("roughness") / visits, read("cross_roughness"), read("variety")
+        inputs = read("level") / visits, read("roughness") / visits, read("cross_roughness")
         return Means(
             errors=np.where(self._is_unread(slots), read("stand_in") / read("unread"), read("loss") / read_visits),
             is_empty=read("empty") == visits,
             flags=read("flags"),
             inputs=np.stack(inputs, 1),
+            texts=np.stack(list(map(read, TextTraits._fields)), 1),
+            preferences=read("preference"),
             rarity=read("rarity"),
             labels=labels,
             label_probs=np.where(labels < 0, np.nan, read("label_prob")),
@@ -262,6 +274,7 @@ class SampleTable:
     def rank(self, count: int, compare: bool = False) -> Ranking:
         """The `count` most suspect samples, and the most telling of each cause. Duplicates are sought on `compare`."""
         if compare and self._copies is None:
+            self._note_texts(self._texts.so_far())
             self._copies = grown(self._neighbours.copies(), len(self), -1)
         self._fit(_CHUNK)
         return self._rank(np.arange(len(self)), count, OF_EACH_CAUSE, self._copies if compare else None)
@@ -353,6 +366,7 @@ class SampleTable:
 
     def state(self) -> dict[str, Any]:
         """Without the sketches. Samples are `indexed` if all ids are integers, and otherwise `keyed`."""
+        self._note_texts(self._texts.so_far())
         order, more = np.arange(len(self)), [name for name in self._columns if name not in _SUMS]
         direct, keyed = np.split(order, [0 if self._index.has_text else len(self)])
         return {
@@ -371,6 +385,8 @@ class SampleTable:
     def restore(cls, state: dict[str, Any]) -> "SampleTable":
         table, count = cls(), len(state["indices"])
         more = {name: values.numpy(force=True) for name, values in state["more"].items()}
+        if "variety" in more:  # Version 2 had the share of the pairs that are new.
+            more["repeats"] = 1 - more.pop("variety")
         for ids, sums, rows in (
             (state["indices"].numpy(force=True), state["indexed"], slice(count)),
             (as_array(state["keys"]), state["keyed"], slice(count, None)),

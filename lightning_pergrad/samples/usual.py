@@ -124,6 +124,8 @@ class Usual:
     norm: UsualError = field(default_factory=UsualError)
     #: The probability that the model does not give to the label.
     doubt: UsualError = field(default_factory=UsualError)
+    #: The logarithm of the odds for a pair's chosen side.
+    preference: UsualError = field(default_factory=UsualError)
     features: UsualFeatures = field(default_factory=UsualFeatures)
 
     def state(self) -> dict[str, Any]:
@@ -138,6 +140,6 @@ class Usual:
             key: x.numpy(force=True).copy() if torch.is_tensor(x) else x for key, x in state["features"].items()
         }
         return cls(
-            **{name: UsualError(**state[name]) for name in ("loss", "norm", "doubt")},
+            **{name: UsualError(**state.get(name, {})) for name in ("loss", "norm", "doubt", "preference")},
             features=UsualFeatures(**features),
         )

@@ -13,8 +13,8 @@ from lightning_pergrad.base.reasons import Reason
 
 #: The optimizer's answer has faded by the `_FAR` last of this many lags.
 LAGS, _FAR = 32, 9
-#: The factor by which such an estimate may be off, however many steps it has.
-BIAS = 1.25
+#: However many steps an estimate has, it may be off by a factor within these limits.
+_BIAS = 1.25, 2.0
 #: From this momentum on, the answer builds up slowly enough to be traced back.
 _HEAVY = 0.75
 #: That fails if a step leaves less than this part of the signal, as a mean over about `_MEMORY` steps.
@@ -23,7 +23,8 @@ _LEAST_LEFT, _MEMORY = 0.2, 512
 
 class Momentum(NamedTuple):
     beta: float
-    nesterov: bool = False
+    #: 1 under Nesterov's method, and between 0 and 1 if only some parameters use it.
+    nesterov: float = 0
 
     @property
     def is_heavy(self) -> bool:
@@ -37,7 +38,7 @@ class Momentum(NamedTuple):
         2019), and the far lags make up for the part of the gradient that lasts.
         """
         if self.is_heavy:
-            slope = (1 + self.beta) / self.beta if self.nesterov else 1
+            slope = 1 + self.nesterov / self.beta
             return np.array([1 + slope, -slope])
         moves = self.beta ** np.arange(LAGS + 1.0)  # What one gradient adds to each later update.
         if self.nesterov:
@@ -95,6 +96,12 @@ class LaggedSignal:
         news = np.array([1, signal / sq_norm, left, left**2])
         self._sums = (1 - 1 / _MEMORY) * self._sums + news if np.isfinite(news).all() else 0 * self._sums
         return signal
+
+    @property
+    def bias(self) -> float:
+        """The factor by which the estimate may be off. It grows with the part of the signal that is traced back."""
+        _, signal, left, _ = self._sums
+        return float(np.clip(2 - left / signal, *_BIAS)) if signal > 0 else _BIAS[0]
 
     @property
     def overshoots(self) -> bool:

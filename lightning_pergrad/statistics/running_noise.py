@@ -8,7 +8,7 @@ import torch
 from lightning_pergrad.base.aliases import Array
 from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.statistics.draws import DrawTest
-from lightning_pergrad.statistics.lags import BIAS, LaggedSignal
+from lightning_pergrad.statistics.lags import LaggedSignal
 from lightning_pergrad.statistics.noise_scale import NoiseScale, margins
 from lightning_pergrad.statistics.outliers import Flagged
 from lightning_pergrad.statistics.spikes import SpikeFilter
@@ -133,7 +133,8 @@ class RunningNoise:
         if (imbalance := self._mean(_IMBALANCE)) > 0:
             lower = np.square(np.sqrt(lower + imbalance) - np.sqrt(imbalance))
             found = np.stack([scale, lower, np.square(np.sqrt(np.maximum(upper, 0) + imbalance) + np.sqrt(imbalance))])
-        return np.asarray(np.maximum(found, 0) * ([[1], [1 / BIAS], [BIAS]] if self._is_lagged else 1))
+        bias = self._lags.bias if self._is_lagged else 1
+        return np.asarray(np.maximum(found, 0) * [[1], [1 / bias], [bias]])
 
     def margins(self) -> Array:
         """For each output the mean variance, the mean signal and their margins."""

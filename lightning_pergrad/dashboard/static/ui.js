@@ -8,7 +8,7 @@ import { h } from "./vendor/preact.js";
 
 export const html = htm.bind(h);
 
-export const CAUSES = { label: "Suspect label", input: "Odd input", rare: "Rare", duplicate: "Duplicate", empty: "No targets", hard: "Hard" };
+export const CAUSES = { label: "Suspect label", input: "Odd input", rare: "Rare", duplicate: "Duplicate", empty: "Empty", cut_off: "Cut off", repetition: "Repetition", unlike: "Unlike the rest", swapped: "Swapped", hard: "Hard" };
 
 /** JSON has null for what is not finite. */
 export function number(value) {
