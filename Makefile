@@ -25,7 +25,7 @@ endef
 install_browser = command -v chromium || (apt-get update -qq && apt-get install -qq --yes chromium) \
 	|| $(@D)/bin/playwright install chromium
 
-.PHONY: demo test test-newest test-oldest test-deepspeed lint install-check gpu-check
+.PHONY: demo test test-newest test-oldest test-deepspeed ecosystem lint install-check gpu-check
 
 demo: .venv/installed
 	$(BIN)/pergrad demo
@@ -41,6 +41,10 @@ test-oldest: $(if $(filter file,$(origin OLDEST)),.venv-oldest/dev)
 
 test-deepspeed: .venv-deepspeed/installed
 	PYTHONPATH="$(CURDIR)/.venv-deepspeed" $(BIN)/python -m pytest tests/integration/test_sharded.py
+
+# Each library gets an environment of its own, on top of the one that has torchvision. LIBRARIES chooses some.
+ecosystem: $(if $(filter file,$(origin NEWEST)),.venv-newest/dev)
+	$(NEWEST) -m benchmarks.ecosystem $(LIBRARIES)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

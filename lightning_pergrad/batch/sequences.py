@@ -57,6 +57,11 @@ def looks_packed(data: Any, values: HostValues) -> bool:
     return starts is not None and int(starts.sum()) > len(starts)
 
 
+def has_documents(data: Any) -> bool:
+    """Whether a batch says where its documents begin."""
+    return not _named(data).keys().isdisjoint([_POSITIONS, *_ENDS])
+
+
 def _named(data: Any) -> dict[str, Tensor]:
     return {p[-1]: node for p, node in nodes_in(data) if p and isinstance(p[-1], str) and isinstance(node, Tensor)}
 

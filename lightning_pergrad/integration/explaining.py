@@ -21,7 +21,9 @@ from lightning_pergrad.backward.options import DEFAULT_MAX_BYTES, check_count
 from lightning_pergrad.base.containers import map_batch, nodes_in
 from lightning_pergrad.base.containment import Safeguard
 from lightning_pergrad.base.reasons import first_line
+from lightning_pergrad.batch.description import BatchFormat
 from lightning_pergrad.batch.origin import Origin
+from lightning_pergrad.batch.sequences import has_documents
 from lightning_pergrad.influence.asking import NEEDS_TARGET, NO_QUERIES
 from lightning_pergrad.influence.exhibits import Exhibits
 from lightning_pergrad.influence.explanation import Explanation
@@ -139,7 +141,12 @@ def explain_subject(
         )
         if isinstance(queries, Tensor) and not isinstance(next(iter(samples), (queries,))[0], Tensor):
             raise ValueError(f"The queries are a single tensor, and so have no target. {NEEDS_TARGET}")
-        asked = Rereader(_as_batches(queries), settings.format, peers, False, options.limits[1])
+        of_queries, batches = settings, _as_batches(queries)
+        if settings.packed and not has_documents(
+            next(iter(Rereader(batches, BatchFormat(), peers, False)), (None,))[0]
+        ):
+            of_queries = dataclasses.replace(settings, packed=False)
+        asked = Rereader(batches, of_queries.format, peers, False, options.limits[1])
         holders, shows_bar = [*subject.holders, train_loader, queries], options.progress and peers.rank == 0
         context = PreviewContext(
             Decoder(settings.tokenizer or vocabulary.tokenizer_in(holders)),
@@ -151,7 +158,7 @@ def explain_subject(
             scorer = Scorer(
                 reader,
                 _Feed(subject, samples, settings, shows_bar, names).samples,
-                _Feed(subject, asked, settings, shows_bar).queries,
+                _Feed(subject, asked, of_queries, shows_bar).queries,
                 (Exhibits(context, settings.preview), Exhibits(context, settings.preview)),
                 peers,
                 None if settings.sample_id is not None else base_indices(samples.dataset),

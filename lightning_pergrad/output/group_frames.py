@@ -80,7 +80,7 @@ def tag_names(names: tuple[Any, ...]) -> list[str]:
     """
     tags: dict[str, str] = {}
     for name in names:
-        tag = re.sub(r"[^\w-]+", "_", str(name))[:48]
+        tag = re.sub(r"[^\w-]+", "_", str(name), flags=re.ASCII)[:48]
         if not tag or tag != str(name) or tag.casefold() in tags:
             tag = f"{tag or '_'}.{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
         tags[tag.casefold()] = tag

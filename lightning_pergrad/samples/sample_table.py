@@ -37,6 +37,8 @@ _COLUMNS: dict[str, tuple[type, float]] = {
 _CHANGING = -2
 #: After this many visits a sample's predictions weigh less and less, as the model is learning its label by heart.
 _FRESH = 10
+#: On this many pairs, what a model prefers is still chance.
+_FIRST_PAIRS = 24
 #: At this many samples with integer ids, or with text, the table drops its less suspect half.
 _MOST_NUMBERED, _MOST_NAMED = 1 << 24, 1 << 20
 #: Cut-offs come from about this many samples, and samples are judged this many at a time.
@@ -139,7 +141,9 @@ class SampleTable:
         doubt, _ = usual.doubt.follow(
             1 - examples.label_probs, is_usable & (examples.label_probs >= 0), steps, is_ruined
         )
-        firmness = usual.preference.follow(examples.preferences, np.isfinite(examples.preferences), steps, is_ruined)[1]
+        is_pair = np.isfinite(examples.preferences)
+        has_learnt = usual.preference.seen + is_pair.cumsum() > _FIRST_PAIRS
+        _, firmness = usual.preference.follow(examples.preferences, is_pair, steps, is_ruined)
         errors = np.where(is_sound, relative(errors, *np.where(reads, of_losses, of_norms)), SPOILED)
         errors, is_unread = errors.clip(-SPOILED, SPOILED) * ~is_empty, ~reads & ~is_empty
         # A classifier's losses count at their own size, as in their plain mean, so late ones count less. Other losses
@@ -161,7 +165,7 @@ class SampleTable:
             "level": examples.levels,
             "roughness": examples.roughness,
             "cross_roughness": examples.cross_roughness,
-            "preference": examples.preferences / firmness,
+            "preference": np.where(has_learnt, examples.preferences / firmness, np.nan),
             "label": examples.labels,
             "label_prob": examples.label_probs,
             "rival": examples.rivals,

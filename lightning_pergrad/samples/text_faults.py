@@ -46,7 +46,8 @@ def _swapped_below(preferences: Array) -> float:
     """Swapped pairs are a mirror image of the others, so the firmest preferences tell how many to expect anywhere."""
     sizes = np.abs(preferences)
     firm = preferences[sizes >= np.quantile(sizes, 0.6)] if len(sizes) >= 32 else np.empty(0)
-    if not len(firm) or not 0 < (share := np.mean(firm < 0)) <= _MOST_SWAPPED:
+    # Two more allow for the few that may happen not to be among the firmest.
+    if not len(firm) or (share := (np.sum(firm < 0) + 2) / len(firm)) > _MOST_SWAPPED:
         return -np.inf
     ordered = preferences[np.argsort(-sizes)]
     return float(-abs(ordered[np.cumsum(_EXCESS * share - (ordered < 0)).argmax()]))

@@ -18,8 +18,9 @@ from lightning_pergrad.statistics.step_table import StepTable
 _RECENT, _MOST_LACKING = 32, 2 / 3
 #: What is noted of each of them. The last two are NaN for one that gave no estimate.
 _EXAMPLES, _TOKENS, _MICRO_BATCHES, _LACKING, _IMBALANCE, _COUPLED = range(6)
-#: The mean starts again from this many of the latest steps, if its signal is `_FALLEN` times what they surely have.
-_WINDOWS, _FALLEN = (16, 32, 64), 1.5
+#: The mean starts again from this many of the latest steps, if its signal is above this multiple of theirs by this many
+#: of their standard errors.
+_WINDOWS, _FALLEN, _SURE = (16, 32, 64), 1.5, 4.0
 _OVERSHOOTS = Reason(Cause.NO_LAGS, "at this learning rate each step undoes nearly all of the gradient before it")
 
 
@@ -56,7 +57,7 @@ class RunningNoise:
         compares[list(noise.trails)] = True
         if is_admitted.any():
             self._is_lagged = int(np.flatnonzero(is_admitted)[-1]) in noise.trails
-            self._average(samples, steps.sizes[is_admitted].mean())
+            self._average(samples)
             self._draws.add(table, is_admitted)
         tokens = np.where([facts.classes for facts in table.facts], steps.sum(examples.targets), np.nan)
         given = np.where(is_lacking, np.nan, [noise.imbalances, compares])
@@ -75,15 +76,13 @@ class RunningNoise:
             samples[step, :, 0] = (sq_norm - signal) / sq_weights, signal
         return samples
 
-    def _average(self, samples: Array, batch: float) -> None:
+    def _average(self, samples: Array) -> None:
         """A running mean of a signal that falls fast would be that of its oldest steps."""
         self._metric.update(*torch.from_numpy(samples).unbind(1))
         self._latest = np.concatenate([self._latest, samples[np.isfinite(samples[:, 1, 0])]])[-_WINDOWS[-1] :]
         for count in (count for count in reversed(_WINDOWS) if count <= len(self._latest)):
-            variances, signals = self._latest[-count:, :, 0].T
-            # A few steps may scatter little by chance. The second term is the most that noise alone can make them.
-            error = max(signals.std(ddof=1), np.sqrt(2) * abs(variances.mean()) / batch) / np.sqrt(count)
-            if self.margins()[2, 0] > _FALLEN * (max(signals.mean(), 0) + 4 * error):
+            signals = self._latest[-count:, 1, 0]
+            if self.margins()[2, 0] > _FALLEN * max(signals.mean(), 0) + _SURE * signals.std(ddof=1) / np.sqrt(count):
                 self._metric.reset()
                 self._latest = self._latest[-count:]
                 self._metric.update(*torch.from_numpy(self._latest).unbind(1))

@@ -9,6 +9,7 @@ import transformers
 import trl
 from datasets import Dataset
 
+from lightning_pergrad import explain
 from lightning_pergrad.cli.listing import print_samples
 from lightning_pergrad.samples.evidence import Examiner
 
@@ -286,3 +287,32 @@ def test_a_pairs_preview_labels_its_answers(is_reward):
     else:
         trl.DPOTrainer(llama(), llama(), trl.DPOConfig(**QUIET), **given).train()
     assert callback.previews() == {k: f"user: w{k} w60\nchosen: w7 w8\nrejected: w7 w9" for k in range(6)}
+
+
+@pytest.mark.parametrize("options", [{"shuffle_dataset": True}, {"packing": True}], ids=["filtered", "packed"])
+def test_groups_and_explanations_go_by_the_rows_that_were_passed(options):
+    data = answers(12).add_column("source", ["even", "odd"] * 6)
+    trainer = sft(data, [callback := Measured(group="source")], **options)
+    trainer.train()
+    table = callback.samples()
+    assert table.group.tolist() == [data[row]["source"] for row in table["sample"].tolist()]
+    found = explain(trainer, data, [data[7]], group="source", progress=False)
+    top = found.top(0).iloc[0]
+    assert (top["sample"], top["group"], top["similarity"]) == (7, "odd", pytest.approx(1, abs=1e-3))
+
+
+@pytest.mark.parametrize("kind", ["DPO", "Reward"])
+def test_a_swapped_preference_is_named(kind):
+    rows = [{"prompt": words(row % 50), "chosen": " w101 w102", "rejected": " w103 w104"} for row in range(160)]
+    rows[100] |= {"chosen": " w103 w104", "rejected": " w101 w102"}
+    config = getattr(trl, f"{kind}Config")(**QUIET | {"learning_rate": 0.02, "train_sampling_strategy": "sequential"})
+    models = {"model": llama(), "ref_model": llama()}
+    if kind == "Reward":
+        models = {"model": llama(transformers.LlamaForSequenceClassification, num_labels=1)}
+    more = {
+        "train_dataset": Dataset.from_list(rows),
+        "processing_class": TOKENIZER,
+        "callbacks": [callback := Measured()],
+    }
+    getattr(trl, f"{kind}Trainer")(args=config, **models, **more).train()
+    assert callback.samples().query("cause == 'swapped'")["sample"].tolist() == [100]

@@ -69,12 +69,12 @@ def test_coupled_examples_are_measured_by_whole_micro_batches(make):
 
 
 @pytest.mark.parametrize("make", [batch_norm, contrastive])
-def test_one_coupled_batch_has_no_noise_scale_and_the_reason_is_given_once(make, capsys):
+def test_one_coupled_batch_without_an_optimizer_has_no_noise_scale_and_the_reason_is_given_once(make, capsys):
     net, loss, draw = make()
     estimate, _ = train(net, loss, ([draw(8)] for _ in range(12)), log_every_n_steps=3)
     assert all(map(math.isnan, estimate))
     said = capsys.readouterr().out
-    assert said.count("accumulate_grad_batches=2") == 1
+    assert said.count("no optimizer of torch has been seen") == 1
     assert "No noise scale: examples are coupled" in said
 
 
