@@ -30,7 +30,7 @@ def documented_functions():
     for module in MODULES:
         for name, function in inspect.getmembers(importlib.import_module(module), inspect.isroutine):
             words = (inspect.getdoc(function) or "").split("\n\n")[0].split()
-            if not name.startswith("_") and 5 <= len(words) <= 25:
+            if not name.startswith("_") and 5 <= len(words) <= 25 and words[-1].endswith("."):
                 yield f"What does {module}.{name} do?", " ".join(words)
 
 

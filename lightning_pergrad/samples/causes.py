@@ -152,7 +152,8 @@ class Judge:
 
     @np.errstate(all="ignore")
     def __init__(self, reference: Means, supervised: bool) -> None:
-        self._supervised, self._classes = supervised, _Classes(reference.labels, _FEW)
+        self._supervised = supervised and np.isnan(reference.preferences).all()  # A pair has no label.
+        self._classes = _Classes(reference.labels, _FEW)
         self._inputs = _UsualInputs(reference.inputs, self._classes)
         self._texts = TextJudge(reference.texts, reference.preferences)
         errors = np.where(reference.is_empty, np.nan, reference.errors)
@@ -161,7 +162,7 @@ class Judge:
         low, high = self._classes.quantiles(np.sqrt(errors.clip(0)), 0.25, 0.75)
         ranges, groups = np.maximum(high - low, 0.05 * high), self._classes.of(reference.labels)
         reach = _reach_of_tail((np.sqrt(errors.clip(0)) - high[groups]) / ranges[groups])
-        self._fences = np.square(high + np.outer([2, 3, reach], ranges))
+        self._fences = np.square(high + np.outer([2, 3, reach, 1], ranges))
         median, upper = quantile(reference.rarity, [0.5, 0.9])
         rare = np.fmax(_RARE, median * (upper / median) ** _RARE_REACH)
         # A small class is rare as a whole, which is nothing against its members.
@@ -201,15 +202,15 @@ class Judge:
 
     def _codes(self, samples: Means, has_copy: Array) -> Array:
         (oddness, is_noisy), groups = self._oddness(samples), self._classes.of(samples.labels)
-        evidence, (is_high, _, is_far) = self._evidence(samples, oddness), samples.errors > self._fences[:, groups]
+        evidence, (is_high, _, is_far, is_raised) = self._evidence(samples, oddness), samples.errors > self._fences[:, groups]
         is_voted, is_outvoted = np.isfinite(samples.label_probs), samples.rival_probs > samples.label_probs
         is_mislabelled = self._odds_against_label(samples) > self._least_odds
-        of_texts = self._texts(samples.texts, samples.preferences)
+        of_texts = self._texts(samples.texts, samples.preferences, is_raised)
         found = {
             **of_texts,
             "empty": samples.is_empty | of_texts["empty"],
             "input": (oddness > _ODD) | (oddness > _SUSPECT) & (evidence > _ENOUGH) | is_noisy & self._noise_is_hard,
-            "label": np.where(is_voted, is_mislabelled, is_far & self._supervised & np.isnan(samples.preferences)),
+            "label": np.where(is_voted, is_mislabelled, is_far & self._supervised),
             "duplicate": has_copy,
             "hard": is_high & (is_outvoted | ~is_voted) | (samples.flags > 0) & (evidence > 0),
             "rare": samples.rarity > self._rare[groups],

@@ -9,7 +9,8 @@ _ABRUPT, _ABRUPT_LIMITS = 4.0, (7.0, 10.0)
 #: A text repeats itself from this share of its pairs of tokens on, if that is this far above nine in ten others.
 _REPEATS, _MORE_REPEATS = 0.45, 0.25
 #: A text is unlike the rest if it is this many deviations above the median, and half way to having only rare words.
-_STRANGE = 2.3
+#: If a language model also finds it hard, this part of that is enough.
+_STRANGE, _IF_HARD = 2.3, 0.7
 #: A word counts as no rarer than in one row of this many.
 RAREST = 200
 #: No pair is called swapped if the model firmly disputes more than this share. Weaker preferences count for as long as
@@ -27,16 +28,17 @@ class TextJudge:
         self._abrupt = np.clip(_ABRUPT * quantile(surprises, 0.9), *_ABRUPT_LIMITS)
         self._repeats = np.maximum(_REPEATS, quantile(repeats, 0.9) + _MORE_REPEATS)
         low, median, high = quantile(strangeness, [0.25, 0.5, 0.75])
-        self._strange = median + np.max([_STRANGE * (high - low) / 1.35, (np.log(RAREST) - median) / 2, 0.3])
+        self._usual = median
+        self._strange = np.max([_STRANGE * (high - low) / 1.35, (np.log(RAREST) - median) / 2, 0.3])
         self._swapped = _swapped_below(preferences[np.isfinite(preferences)])
 
-    def __call__(self, traits: Array, preferences: Array) -> dict[str, Array]:
+    def __call__(self, traits: Array, preferences: Array, has_high_loss: Array) -> dict[str, Array]:
         """Which samples have each cause, in the order in which those are tried."""
         lengths, surprises, repeats, strangeness = traits.T
         return {
             "empty": (lengths == 0) & self._has_answers,
             "repetition": repeats > self._repeats,
-            "unlike": strangeness > self._strange,
+            "unlike": strangeness - self._usual > self._strange * np.where(has_high_loss & (lengths > 0), _IF_HARD, 1),
             "cut_off": (surprises > self._abrupt) & self._has_answers,
             "swapped": preferences <= self._swapped,
         }
