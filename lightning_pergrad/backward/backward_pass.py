@@ -55,6 +55,8 @@ class PassContext:
     #: Whether others have added hooks in this batch, which might write to a gradient in place.
     hooked: bool
     addends: Addends | None = None
+    #: Whether the examples are single tokens, which will be put together into documents.
+    by_token: bool = False
     #: Whether this step checks parameters.
     checks: bool = False
     #: The parameters whose factors compiled graphs are to hand over. A pass adds those that it has missed.
@@ -74,7 +76,12 @@ class BackwardPass:
         self.context, self.accumulator, self.maker, self.ports = context, context.accumulator, context.maker, ports
         self.plan, self.roles, self._grouping = analysis.plan, analysis.roles, analysis.grouping
         self.losses = LossReader(
-            analysis.terms, self.maker.size, context.addends, self.maker.peeking, self.accumulator.blame
+            analysis.terms,
+            self.maker.size,
+            context.addends,
+            self.maker.peeking,
+            self.accumulator.blame,
+            context.by_token,
         )
         #: For an inner pass, the factors of those edges.
         self.exported = Outcome()
@@ -211,7 +218,7 @@ class BackwardPass:
         try:
             with torch_internals.measuring(), self._peeking(site):
                 if grad is not None and self.features is None:
-                    self.features = read_features(node, owners[0], grad, self.maker.size)
+                    self.features = read_features(node, owners[0], grad, self.maker.size, self.context.by_token)
         except Exception as error:
             self.accumulator.blame(error, "the sketches")
 

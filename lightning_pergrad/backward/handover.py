@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_pergrad.backward.accumulator import NormAccumulator
+from lightning_pergrad.backward.documents import Documents
 from lightning_pergrad.backward.losses import ExampleLosses
 from lightning_pergrad.backward.options import Options
 from lightning_pergrad.base import torch_internals
@@ -45,6 +46,8 @@ class GraphCall(NamedTuple):
     sinks: Sequence[int]
     #: The results' tensors, from when the node has run until the pass ends. Several measurements may read them.
     arrived: list[Any]
+    #: For packed rows, whose factors and losses arrive token by token.
+    documents: Documents | None
 
     def exported_edges(self) -> dict[int, Any]:
         return {self.edges[position]: factor for position, factor in self.outline.factors.items()}
@@ -69,7 +72,15 @@ class Handover:
         self._rows = {call.edges[position]: row for row, position in enumerate(call.outline.reduced)}
 
     def unpack(self, outline: Any) -> Any:
-        return self._call.unpack(outline, self._tensors)
+        found, documents = self._call.unpack(outline, self._tensors), self._call.documents
+        if documents is None:
+            return found
+        if documents.errors:
+            error, documents.errors = documents.errors[0], []
+            raise error
+        if isinstance(found, Factor):
+            return documents.factor(found)
+        return documents.losses(found) if isinstance(found, ExampleLosses) else found
 
     def record_norms(self, site: Site, plan: Plan, accumulator: NormAccumulator, checks: bool) -> tuple[Route, ...]:
         """Record the norms of the parameters of which nothing else is needed, and return the other routes."""

@@ -96,9 +96,13 @@ class LossReader:
 
     Args:
         blame: Told of an error of our own, for which it gives a reason.
+        by_token: Whether an example with one target is a token of a sequence.
     """
 
-    def __init__(self, plan: TermPlan, size: int, addends: Addends | None, peeking: Peek, blame: Blame) -> None:
+    def __init__(
+        self, plan: TermPlan, size: int, addends: Addends | None, peeking: Peek, blame: Blame, by_token: bool = False
+    ) -> None:
+        self._by_token = by_token
         self._plan, self._size, self._peeking, self._blame = plan, size, peeking, blame
         self._values, self._label_owners = ({}, {}) if addends is None else (addends.values, addends.label_owners)
         self._found: dict[str, Any] = {"remainder": plan.remainder, "unreadable": plan.unreadable, "kind": plan.kind}
@@ -255,6 +259,7 @@ class LossReader:
         is_in_order = values.numel() == size and (size == 1 or rows.in_order == size)
         # Rows that were picked, such as those that have a label, are still one to an example.
         is_one_each = is_in_order or (not rows.in_order and len(np.unique(rows.ids)) == values.numel() <= size)
+        is_one_each &= not self._by_token
         is_mixed = any(owners.complete for owners in self._label_owners.values())  # Then a row is no one sample's.
         known = {}
         if site.operation.startswith("BinaryCrossEntropy") and is_one_each and not self._classifiers:
@@ -365,15 +370,20 @@ def _by_number(values: Tensor, numbers: Tensor, size: int) -> Tensor:
     return values.new_zeros(size).index_add_(0, numbers, values)
 
 
-def count_parts(count: Count, size: int) -> Tensor:
-    """What each example adds to a count, on the device. If these differ, dividing by the count couples the examples."""
+def counted_by_example(count: Count, size: int) -> Tensor:
+    """What each example adds to a count, on the device."""
     terms, owners = count.terms, count.owners
     if count.ignored is not None:
         counted, weights = terms != count.ignored, count.class_weights
         terms = counted if weights is None else weights[terms * counted] * counted
     if terms.ndim == 1 and owners.in_order == size and terms.shape[0] == size:
         return terms
-    parts = sort_rows(owners, tuple(terms.shape), size).arrange(terms, terms.ndim).sum(1, dtype=torch.float32)
+    return sort_rows(owners, tuple(terms.shape), size).arrange(terms, terms.ndim).sum(1, dtype=torch.float32)
+
+
+def count_parts(count: Count, size: int) -> Tensor:
+    """The examples' parts of a count, as far as it has them. If these differ, dividing by it couples the examples."""
+    parts, owners = counted_by_example(count, size), count.owners
     rows = np.bincount(owners.ids[owners.ids >= 0], minlength=torch_internals.hint(size))
     if rows.all() or not rows.any():
         return parts

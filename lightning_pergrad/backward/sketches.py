@@ -58,14 +58,15 @@ def _folded(values: Tensor) -> Tensor:
     return torch.unflatten(F.pad(values, (0, -values.shape[-1] % _LONGEST)), -1, (-1, _LONGEST)).sum(-2)
 
 
-def sketch(rows: Tensor, owners: Owners, size: int, grad: Tensor) -> Tensor:
+def sketch(rows: Tensor, owners: Owners, size: int, grad: Tensor, by_token: bool = False) -> Tensor:
     """`[size, FEATURES]` from a layer's input `[N, d]`: the mean of each example's rows, projected.
 
     Args:
         owners: Those of the `N` rows.
         grad: The gradient of the layer's output, `[N, ·]`. Rows that have none, such as padding, are left out.
+        by_token: Leave out even an example's only row, which gives NaN.
     """
-    if owners.in_order == size == rows.shape[0]:
+    if owners.in_order == size == rows.shape[0] and not by_token:
         return project(rows, FEATURES)
     order = sort_rows(owners, (rows.shape[0],), size)
     counted = order.arrange(grad[:, :FEATURES].any(1), 1)

@@ -148,14 +148,16 @@ def compiling() -> Iterator[None]:
         yield
 
 
-def graph_of_one_call(function: Callable[..., Any], like: Any, extra: int, changing: int, outputs: int) -> Any:
-    """A graph that passes the inputs of the graph `like`, and `extra` and `changing` more, to `function`.
+def graph_of_one_call(
+    function: Callable[..., Any], like: Any, count: int, extra: int, changing: int, outputs: int
+) -> Any:
+    """A graph that passes `count` inputs, first those of `like`, and `extra` and `changing` more to `function`.
 
     As in `like`, the inputs that stay where they are from step to step are marked for CUDA graphs. So are the extra.
     """
     graph, static = torch.fx.Graph(), {"_dynamo_static_input_type": "unguarded"}
-    marks = [node.meta.get("tensor_dict", {}) for node in like.graph.find_nodes(op="placeholder")] + [static] * extra
-    marks += [{}] * changing
+    marks = [node.meta.get("tensor_dict", {}) for node in like.graph.find_nodes(op="placeholder")]
+    marks += [{}] * (count - len(marks)) + [static] * extra + [{}] * changing
     inputs: list[Any] = [graph.placeholder(f"input_{position}") for position in range(len(marks))]
     for node, mark in zip(inputs, marks, strict=True):
         node.meta["tensor_dict"], node._dynamo_source = mark, None

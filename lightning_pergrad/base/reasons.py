@@ -107,6 +107,7 @@ class Cause(enum.Enum):
     # Why a compiled graph runs eagerly when it is measured.
     VALUES = "it moves rows between examples by the values of an index"
     RAGGED = "the owners of its inputs' rows change from batch to batch"
+    TOKENS_MEET = "the tokens of its packed rows meet other than in a fused attention under a mask"
     WEIGHT_OUTPUT = "one of its outputs is computed from weights alone"
     NOT_FAKE = "it cannot be followed at compile time ({})"
     SLOW = "it applies {} to a parameter, for which there is no rule"

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_pergrad.backward.documents import documents_of
 from lightning_pergrad.backward.gradient_sketches import Projection
 from lightning_pergrad.backward.handover import GraphCall
 from lightning_pergrad.base import dynamo_internals
 from lightning_pergrad.compiled import parcel, symbols
-from lightning_pergrad.compiled.request import owners_of
+from lightning_pergrad.compiled.by_token import numbering_of
 from lightning_pergrad.compiled.variant import Variant
 from lightning_pergrad.tracing.counts import Count
 from lightning_pergrad.tracing.followers import Follower
@@ -31,19 +32,19 @@ class Binding:
         """`None` if the variant does not hold at the sizes of `args`."""
         return None if (values := variant.values_at(size, args)) is None else cls(variant, values)
 
-    def function(self, projection: Projection | None) -> Callable[..., Any] | None:
+    def function(self, bounds: list[Tensor], projection: Projection | None) -> Callable[..., Any] | None:
         """Takes the graph's own inputs. `None` if the user's graph will do."""
         variant, tables = self.variant, []
         if variant.function is None:
             return None
         if projection is not None and variant.table_device is not None:
             tables.append(projection.table(variant.request.table_rows, variant.table_device))
-        return functools.partial(self._call, tables)
+        return functools.partial(self._call, bounds, tables)
 
-    def _call(self, tables: list[Tensor], *args: Any) -> Any:
+    def _call(self, bounds: list[Tensor], tables: list[Tensor], *args: Any) -> Any:
         for sink in self._sinks:  # A pass that was not measured has left its results here.
             sink.grad = None
-        return self.variant.function(*args, *self._sinks, *tables)  # type: ignore[misc]
+        return self.variant.function(*args, *bounds, *self._sinks, *tables)  # type: ignore[misc]
 
     def _size(self, size: Any) -> int:
         if type(size) is int:
@@ -62,20 +63,25 @@ class Binding:
 
     def record(self, follower: Follower, args: Sequence[Any], results: Sequence[Any], edges: Any) -> None:
         variant, tracer = self.variant, follower.tracer
-        effect, labels, size = variant.effect, tracer.labels, tracer.size
+        effect, labels, numbering = variant.effect, tracer.labels, numbering_of(tracer)
+        documents = None if tracer.tokens is None else documents_of(tracer.tokens.bounds)
         outputs, written = results[: len(effect.outputs)], [args[position] for position, _ in effect.written]
         labelled = dict(variant.request.labelled) if written else {}
         if changed := [(position, known) for position, known in effect.written if known != labelled[position]]:
             follower.hand_over(None)
         for position, known in changed:
-            known.put(args[position], labels, size)
+            known.put(args[position], labels, numbering)
         sources = {base_id(args[position]): args[position] for position, _ in variant.request.labelled}
         for output, made in zip(outputs, effect.outputs, strict=True):
             if made is not None:
                 source = sources.get(base_id(output))
-                made.put(output, labels, size) if source is None else labels.share(source, output)
-        for parts in results[len(outputs) :][: effect.counts]:
-            tracer.add_count(Count(parts.clone(), in_order(len(parts))))  # A CUDA graph would overwrite them.
+                made.put(output, labels, numbering) if source is None else labels.share(source, output)
+        # A CUDA graph would overwrite these.
+        extras = [each.clone() for each in results[len(outputs) :][: effect.extra_outputs]]
+        for parts in extras[: effect.counts]:
+            tracer.add_count(Count(parts, in_order(len(parts)) if documents is None else documents.owners))
+        if tracer.tokens is not None:
+            tracer.tokens.reaches += extras[effect.counts :]
         if tracer.listener is not None:
             effect.flow.tell(tracer.listener, args, outputs)
         follower.made([each for each in (*outputs, *written) if isinstance(each, Tensor)])
@@ -86,11 +92,11 @@ class Binding:
             variant.edges = {edges[edge]: index for index, edge in enumerate(node.next_functions) if edge in edges}
             dynamo_internals.mark_measured(node)
         edge_of, own = variant.edges, {k: each.output_nr for k, each in enumerate(outputs) if _is_of(node, each)}
-        reads = tuple([(edge_of[position], owners_of(pattern, size)) for position, pattern in effect.reads])
+        reads = tuple([(edge_of[k], numbering.owners(pattern, args[k].shape)) for k, pattern in effect.reads])
         terms = tuple([(own[k], tuple([edge_of[each] for each in below])) for k, below in effect.terms if k in own])
         node.metadata[tracer.key] = node.metadata.get(tracer.key, NodeRecord())._replace(reads=reads, terms=terms)
         sinks = [edge_of[len(args) + k] for k in range(len(self._sinks))]
-        node.metadata[GraphCall] = GraphCall(variant.parcel.outline, self._unpack, edge_of, sinks, [])
+        node.metadata[GraphCall] = GraphCall(variant.parcel.outline, self._unpack, edge_of, sinks, [], documents)
 
 
 def _is_of(node: Any, output: Any) -> bool:

@@ -10,15 +10,24 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_pergrad.backward.backward_pass import BackwardPass, PassContext
 from lightning_pergrad.backward.handover import GraphResults
-from lightning_pergrad.backward.losses import count_parts
+from lightning_pergrad.backward.losses import count_parts, counted_by_example
 from lightning_pergrad.backward.saved import peeking
 from lightning_pergrad.backward.uses import FactorMaker
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable
 from lightning_pergrad.base.torch_internals import hint, version
+from lightning_pergrad.compiled.by_token import TokenTracer, require_tokens_apart
 from lightning_pergrad.compiled.collector import Collector
 from lightning_pergrad.compiled.flow import Flow, FlowFinder
 from lightning_pergrad.compiled.parcel import Parcel
-from lightning_pergrad.compiled.request import Along, Pattern, PortableLabel, Request, holds_at_any_size, pattern_of
+from lightning_pergrad.compiled.request import (
+    Along,
+    Numbering,
+    Pattern,
+    PortableLabel,
+    Request,
+    holds_at_any_size,
+    pattern_of,
+)
 from lightning_pergrad.plan.cache import Analysis
 from lightning_pergrad.plan.grouping import Grouping
 from lightning_pergrad.plan.plan import make_plan
@@ -42,6 +51,8 @@ class GraphEffect(NamedTuple):
     flow: Flow
     #: The number of counts that it takes.
     counts: int
+    #: Those, and one more if it gives the reach of its attention's masks.
+    extra_outputs: int
     #: The graph, and the owners at its uses.
     uses: Hashable
     holds_at_any_size: bool
@@ -71,14 +82,17 @@ class InnerPass:
         table: Tensor | None = None,
     ) -> None:
         self._table, self._shapes = table, {str(position): inputs[position].shape for position in request.measured}
-        self._request, self._tracer, self._size = request, Tracer(size), _size_of(request, inputs, size)
-        tracer, labelled = self._tracer, dict(request.labelled)
+        self._request, self._size = request, _size_of(request, inputs, size)
+        self._tracer = TokenTracer(size) if request.by_token else Tracer(size)
+        self._bounds: Tensor | None = inputs[-1] if request.by_token else None
+        inputs = inputs[:-1] if request.by_token else inputs
+        tracer, labelled, numbering = self._tracer, dict(request.labelled), Numbering(size)
         tracer.follows_fakes = True
         tracer.listener = finder = FlowFinder(inputs, labelled)
         tracer.counts += [None] * request.counts  # type: ignore[list-item]
         tracer.declare(each for each in inputs if isinstance(each, Tensor))
         for position, known in labelled.items():
-            known.put(inputs[position], tracer.labels, size)
+            known.put(inputs[position], tracer.labels, numbering)
         edges = {k: get_gradient_edge(x) for k, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
         self.edges = list(edges.values())
         unowned = [
@@ -100,8 +114,13 @@ class InnerPass:
         ends = [*self.outputs, *(inputs[position] for position in written)]
         self.roots = [end for end in ends if isinstance(end, Tensor) and end.requires_grad]
         reads = self._plan({edge.node: position for position, edge in edges.items()}, derived, entries, data)
-        self.counts = [count_parts(count, self._size) for count in tracer.counts[request.counts :]]
-        found = [PortableLabel.of(end, tracer.labels, size) if isinstance(end, Tensor) else None for end in ends]
+        found = [PortableLabel.of(end, tracer.labels, numbering) if isinstance(end, Tensor) else None for end in ends]
+        counts = tracer.counts[request.counts :]
+        if isinstance(tracer, TokenTracer):
+            require_tokens_apart(labelled.values(), filter(None, found))
+            self.extra_outputs = [*(counted_by_example(count, self._size) for count in counts), *tracer.reach()]
+        else:
+            self.extra_outputs = [count_parts(count, self._size) for count in counts]
         analysis = self._analysis
         owners = [
             pattern_of(each, size) for site in analysis.plan.uses for each in analysis.roles.owners[site.place].values()
@@ -113,7 +132,8 @@ class InnerPass:
             tuple(reads.items()),
             tuple(self._terms.items()),
             finder.flow(self.outputs),
-            len(self.counts),
+            len(counts),
+            len(self.extra_outputs),
             (analysis.roles.roles, tuple(owners)),
             all(map(holds_at_any_size, patterns)),
         )
@@ -180,9 +200,8 @@ class InnerPass:
         """Put the hooks on the graph's nodes."""
         plan = self._analysis.plan
         exported = {str(position) for position in (*self._request.exported, *self._derived)}
-        self._collector = Collector(
-            self._size, self._request, exported.union(map(str, plan.behind_custom_code)), self._table, self._shapes
-        )
+        exported.update(map(str, plan.behind_custom_code))
+        self._collector = Collector(self._size, self._request, exported, self._table, self._shapes, self._bounds)
         maker = FactorMaker(self._size, fallback=False, peeking=peeking)
         labelled = (known for known in self.effect.outputs if known is not None)
         if any(Reason(Cause.SHARED_NOISE) in known.coupled for known in labelled):
@@ -197,6 +216,7 @@ class InnerPass:
             defers=False,
             hooked=False,
             addends=self._tracer.addends,
+            by_token=self._request.by_token,
         )
         self._pass = BackwardPass(context, self._nodes, self._analysis, None)
         self._pass.start()
@@ -221,7 +241,7 @@ class InnerPass:
             sketches=torch.stack(list(collector.sketches.values())) if collector.sketches else None,
             factors={int(name): factor for name, factor in factors.items()},
             losses=self._pass.losses.close(),
-            features=self._pass.features,
+            features=collector.pooled(self._pass.features),
             dtype=collector.dtype,
         )
         return Parcel(results)
@@ -252,7 +272,7 @@ class _Collect(torch.autograd.Function):
 
 
 def measured(module: torch.fx.GraphModule, request: Request, size: int, count: int, *inputs: Any) -> list[Any]:
-    """The graph's outputs for its `count` inputs, the parts of its counts, and with sinks one more output."""
+    """The graph's outputs for its `count` inputs, its `extra_outputs`, and with sinks one more output."""
     passes: list[InnerPass] = []
     sinks = list(inputs[count:])
     table = sinks.pop() if request.table_rows else None
@@ -260,7 +280,7 @@ def measured(module: torch.fx.GraphModule, request: Request, size: int, count: i
     passes.append(inner := InnerPass(module, request, size, inputs[:count], table))
     if token:
         inner.start()
-    return [*inner.outputs, *inner.counts, *token]
+    return [*inner.outputs, *inner.extra_outputs, *token]
 
 
 def rehearse(inner: InnerPass) -> Parcel | None:

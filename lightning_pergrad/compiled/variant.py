@@ -34,6 +34,8 @@ class Variant:
     ) -> None:
         self.module, self.request, self._dynamic, self._size = module, request, dynamic, size
         self._first, self._confirmed = (size, *sizes_of(args, dynamic)), set[int]()
+        if request.by_token:  # No owners in the graph depend on the number of documents.
+            self._confirmed.add(len(self._first) - 2)
         self._symbols = Symbols(args, dynamic)
         self._devices = {arg.device for arg in args if isinstance(arg, Tensor)}
         for device in self._devices if request.options.features else ():
@@ -74,7 +76,7 @@ class Variant:
 
     def compile(self, backend: Callable[..., Any]) -> None:
         """Have the user's backend compile both passes now, so that neither can fail later."""
-        if self.parcel is None and not self.effect.counts:
+        if self.parcel is None and not self.effect.extra_outputs:
             return
         inputs = self._symbols.fakes()
         count, sinks = len(inputs), self._symbols.sinks(self.parcel.tensors if self.parcel else ())
@@ -85,8 +87,8 @@ class Variant:
         def measured(*inputs: Any) -> list[Any]:
             return inside.measured(self.module, self.request, self._size, count, *inputs)
 
-        outputs = len(self.effect.outputs) + self.effect.counts + bool(sinks)
-        module = dynamo_internals.graph_of_one_call(measured, self.module, len(sinks), len(tables), outputs)
+        outputs = len(self.effect.outputs) + self.effect.extra_outputs + bool(sinks)
+        module = dynamo_internals.graph_of_one_call(measured, self.module, count, len(sinks), len(tables), outputs)
         with (
             streams_rewound(self._devices),
             dynamo_internals.compiling(),

@@ -14,6 +14,7 @@ from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.containment import contain, surround
 from lightning_pergrad.base.reasons import Cause, Reason, Unmeasurable, first_line
 from lightning_pergrad.compiled.binding import Binding
+from lightning_pergrad.compiled.by_token import numbering_of
 from lightning_pergrad.compiled.client import GraphClient
 from lightning_pergrad.compiled.request import Along, PortableLabel, Request
 from lightning_pergrad.compiled.symbols import sizes_of
@@ -61,11 +62,16 @@ class CompiledGraph:
     def _follow(self, following: list[Follower], args: Sequence[Any], run: Callable[..., Any]) -> Any:
         clients = [follower.tracer.client for follower in following if follower.tracer.client is not None]
         with tracing_suspended(following):
-            found = self._bind(following, clients, args)
+            bounds = [] if (tokens := following[0].tracer.tokens) is None else [tokens.bounds]
+            try:
+                found = self._bind(following, clients, args, bounds)
+            except Unmeasurable as refusal:
+                found = refusal.reason
             for client in clients:
                 client.count(self._work, found if isinstance(found, Reason) else None)
             if isinstance(found, Binding):
-                function, count = found.function(_projection(clients)) or self._plain, len(found.variant.effect.outputs)
+                function = found.function(bounds, _projection(clients)) or self._plain
+                count = len(found.variant.effect.outputs)
                 edges, outputs = found.edges_before(args), list[Any]()
 
                 def measuring(*args: Any) -> Any:
@@ -98,7 +104,9 @@ class CompiledGraph:
                 found[position] = dims
         return found
 
-    def _bind(self, following: list[Follower], clients: list[GraphClient], args: Sequence[Any]) -> Binding | Reason:
+    def _bind(
+        self, following: list[Follower], clients: list[GraphClient], args: Sequence[Any], bounds: list[Tensor]
+    ) -> Binding | Reason:
         if not set(map(type, args)) <= PLAIN_TYPES | {int}:
             return Reason(Cause.NOT_FAKE, "an input is neither a plain tensor nor a number")
         data = [position for position, arg in enumerate(args) if type(arg) is Tensor]
@@ -107,28 +115,31 @@ class CompiledGraph:
             follower.read(
                 [args[k] for k in data] if torch.is_grad_enabled() else [a for a in args if type(a) is not int]
             )
-            labels, size = follower.tracer.labels, follower.tracer.size
-            views.add(
-                (size, len(follower.tracer.counts), tuple([(k, PortableLabel.of(args[k], labels, size)) for k in data]))
-            )
+            tracer, numbering = follower.tracer, numbering_of(follower.tracer)
+            labelled = tuple([(k, PortableLabel.of(args[k], tracer.labels, numbering)) for k in data])
+            views.add((numbering.size, tracer.tokens and tracer.tokens.documents, len(tracer.counts), labelled))
         if len(views) > 1:
             return Reason(Cause.NOT_FAKE, "several measurements see other examples in it")
-        ((size, counts, labelled),), requirements = views, [client.requirements(args) for client in clients]
+        ((size, _, counts, labelled),), requirements = views, [client.requirements(args) for client in clients]
         measured = tuple(sorted({position for each in requirements for position in each.measured}))
         exported = tuple(sorted({position for each in requirements for position in each.exported}))
         details = any(each.options.details for each in requirements)
         losses = any(each.options.losses or each.options.pooling for each in requirements)
         options = Options(grads=details, losses=losses, features=any(each.options.features for each in requirements))
         rows = rows_needed(tuple([args[k].shape for k in measured])) if measured and _projection(clients) else 0
-        request = Request(labelled, measured, exported, counts, options, rows)
-        if (found := self._bindings.get(key := (request, size, sizes_of(args, self._dynamic)))) is None:
+        request = Request(labelled, measured, exported, counts, options, rows, by_token=bool(bounds))
+        dynamic = self._dynamic | {len(args): frozenset([0])} if bounds else self._dynamic
+        args = (*args, *bounds)
+        if (found := self._bindings.get(key := (request, size, sizes_of(args, dynamic)))) is None:
             if len(self._bindings) >= _MAX_BINDINGS:
                 self._bindings.clear()
-            found = self._bindings[key] = self._find(request, size, args)
+            found = self._bindings[key] = self._find(request, size, args, dynamic)
         return found
 
-    def _find(self, request: Request, size: int, args: Sequence[Any]) -> Binding | Reason:
-        if not all(_is_steady(known, size) for _, known in request.labelled):
+    def _find(
+        self, request: Request, size: int, args: Sequence[Any], dynamic: dict[int, frozenset[int]]
+    ) -> Binding | Reason:
+        if not request.by_token and not all(_is_steady(known, size) for _, known in request.labelled):
             return Reason(Cause.RAGGED)
         try:
             for variant in self._variants:
@@ -137,7 +148,7 @@ class CompiledGraph:
             if not self._attempts_left:
                 return self._last_refusal
             self._attempts_left -= 1
-            variant = Variant(self._module, self._dynamic, request, size, args)
+            variant = Variant(self._module, dynamic, request, size, args)
         except Unmeasurable as refusal:
             self._last_refusal = refusal.reason
             return refusal.reason
@@ -158,7 +169,9 @@ def _projection(clients: list[GraphClient]) -> Projection | None:
 
 def _is_steady(known: PortableLabel, size: int) -> bool:
     """Whether the next batch is likely to have these owners too: examples in turn, apart from elements of nobody's."""
-    if isinstance(known.pattern, Along) or not known.pattern.dims:
+    if isinstance(known.pattern, Along):
+        return not known.pattern.shift
+    if not known.pattern.dims:
         return True
     ids = known.pattern.ids
     turns = (

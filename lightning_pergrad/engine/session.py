@@ -321,7 +321,7 @@ class Session:
                 if not self._is_traced and self._task is not None and name in self._names:
                     accumulator.add_whole(name, gradient)
                 if name in self._names and not accumulator.arrive(name, gradient):
-                    accumulator.decline([name], self._unwatched)
+                    accumulator.decline([name], accumulator.failure or self._unwatched)
         except Exception as error:
             accumulator.decline([name], accumulator.blame(error, "the check of its gradient"))
 

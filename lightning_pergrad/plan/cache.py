@@ -17,7 +17,7 @@ from lightning_pergrad.tracing.signatures import ArgumentChecks
 K = TypeVar("K")
 V = TypeVar("V")
 #: A node costs about two kilobytes here. Layer drop makes many graphs, and the least recently used go first.
-_MAX_NODES, _MIN_GRAPHS, _MAX_VARIANTS = 16_000, 3, 4
+_MAX_NODES, _MIN_GRAPHS, _MAX_VARIANTS = 16_000, 3, 12
 
 
 @dataclass(frozen=True)

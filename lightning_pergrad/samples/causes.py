@@ -202,7 +202,10 @@ class Judge:
 
     def _codes(self, samples: Means, has_copy: Array) -> Array:
         (oddness, is_noisy), groups = self._oddness(samples), self._classes.of(samples.labels)
-        evidence, (is_high, _, is_far, is_raised) = self._evidence(samples, oddness), samples.errors > self._fences[:, groups]
+        evidence, (is_high, _, is_far, is_raised) = (
+            self._evidence(samples, oddness),
+            samples.errors > self._fences[:, groups],
+        )
         is_voted, is_outvoted = np.isfinite(samples.label_probs), samples.rival_probs > samples.label_probs
         is_mislabelled = self._odds_against_label(samples) > self._least_odds
         of_texts = self._texts(samples.texts, samples.preferences, is_raised)

@@ -10,7 +10,7 @@ _ABRUPT, _ABRUPT_LIMITS = 4.0, (7.0, 10.0)
 _REPEATS, _MORE_REPEATS = 0.45, 0.25
 #: A text is unlike the rest if it is this many deviations above the median, and half way to having only rare words.
 #: If a language model also finds it hard, this part of that is enough.
-_STRANGE, _IF_HARD = 2.3, 0.7
+_STRANGE, _IF_HARD = 2.3, 0.8
 #: A word counts as no rarer than in one row of this many.
 RAREST = 200
 #: No pair is called swapped if the model firmly disputes more than this share. Weaker preferences count for as long as

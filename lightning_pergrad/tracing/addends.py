@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_pergrad.base import torch_internals
 from lightning_pergrad.base.torch_internals import TorchDispatchMode
 from lightning_pergrad.tracing.calls import BoundCall, operator_name
-from lightning_pergrad.tracing.owners import Owners
+from lightning_pergrad.tracing.owners import Owners, clash
 
 _SUMS = frozenset({"sum", "mean", "dot"})
 _FUSED = frozenset(
@@ -54,7 +54,8 @@ def _labels_are_permuted(labels: Owners, rows: Owners) -> bool:
         return False
     count = math.lcm(labels.ids.size, rows.ids.size)
     pairs = np.stack([each.ids.ravel().repeat(count // each.ids.size) for each in (rows, labels)])
-    return bool((pairs[0] != pairs[1]).any()) and np.unique(pairs, axis=1).shape[1] == len(np.unique(pairs[0]))
+    is_moved = bool(clash(*pairs).any())
+    return is_moved and np.unique(pairs, axis=1).shape[1] == len(np.unique(pairs[0]))
 
 
 class Addends(TorchDispatchMode):

@@ -24,17 +24,28 @@ class Tokens:
     """One batch's table: the example of each token, `[rows, tokens]`."""
 
     def __init__(self, examples: Ids) -> None:
-        self._examples, self._flat = examples, examples.ravel()
+        self._examples, self.flat = examples, examples.ravel()
         self._resolved: dict[tuple[Owners, int], Owners] = {}
         #: By `id`, the masks of the attention calls over these tokens.
         self._masks: dict[int, Tensor] = {}
+        #: For each compiled graph with such masks, the first and the last position that each token attends to.
+        self.reaches: list[Tensor] = []
+
+    @functools.cached_property
+    def documents(self) -> Owners:
+        return Owners(self.flat)
+
+    @functools.cached_property
+    def bounds(self) -> Tensor:
+        """On the host: the number of each document's first token, and then the count of all tokens."""
+        return torch.from_numpy(np.append(np.flatnonzero(np.diff(self.flat, prepend=-1)), len(self.flat)))
 
     def of_rows(self, rows: Owners, shape: Sequence[int]) -> Owners:
         """Token ids in place of `rows`, if those are the batch's tokens in order."""
         sizes = tuple([size for dim, size in enumerate(shape[: rows.ids.ndim]) if dim in rows.dims])
-        if sizes in (self._flat.shape, self._examples.shape):
+        if sizes in (self.flat.shape, self._examples.shape):
             ids = rows.expanded(shape)
-            if np.array_equal(ids.ravel(), self._flat):
+            if np.array_equal(ids.ravel(), self.flat):
                 return Owners(FIRST_TOKEN + np.arange(ids.size).reshape(ids.shape))
         return rows
 
@@ -48,7 +59,7 @@ class Tokens:
         return found
 
     def _put_in(self, ids: Ids) -> Owners:
-        return Owners(np.where(ids >= FIRST_TOKEN, self._flat[(ids - FIRST_TOKEN).clip(0)], ids))
+        return Owners(np.where(ids >= FIRST_TOKEN, self.flat[(ids - FIRST_TOKEN).clip(0)], ids))
 
     def resolve_label(self, known: Label) -> Label:
         table = known.layout.table
@@ -79,13 +90,16 @@ class Tokens:
     def crossing(self) -> Tensor | None:
         """Whether a mask lets some token attend to another example's. This stays on the device."""
         flags = [attention.crosses(attention.allowed(mask), self._examples[:, None]) for mask in self._masks.values()]
+        for reach in self.reaches:
+            ids = torch.from_numpy(self._examples).to(reach.device, non_blocking=True).expand_as(reach)
+            flags.append((ids.gather(2, reach) != ids).any())
         return functools.reduce(torch.logical_or, flags) if flags else None
 
     def is_attended_in_order(self, call: Call) -> bool:
         """Whether the call's first operand has all the tokens, as `[rows, heads, tokens, width]`."""
         query = call.args[0]
         owners, shape = read(query.label.layout, query.geometry), query.geometry.shape
-        in_order = FIRST_TOKEN + np.arange(self._flat.size).reshape(self._examples.shape)
+        in_order = FIRST_TOKEN + np.arange(self.flat.size).reshape(self._examples.shape)
         return len(shape) == 4 and np.array_equal(owners.expanded(shape), in_order[:, None, :, None])
 
 

@@ -1,6 +1,5 @@
 """N-BEATS."""
 
-import torch
 from darts import TimeSeries
 from darts.models import NBEATSModel
 
@@ -25,4 +24,4 @@ def train(callbacks):
 
 
 def keys(batch):
-    return checksums([each for each in batch if isinstance(each, torch.Tensor)][-1])
+    return checksums(batch.future_target)
