@@ -31,6 +31,8 @@ PICTURES = {
     "samples": Picture(DIGITS, {"view": "samples"}, ".detail .chart canvas", height=1000),
     "text": Picture(TEXT, {"view": "samples", "cause": "label"}, ".detail .token"),
     "layers": Picture(TEXT, {"view": "layers"}, ".strip canvas", "dark"),
+    "sources": Picture(TEXT, {"view": "sources"}, ".chart canvas"),
+    "explain": Picture(DIGITS, {"view": "explain"}, ".tile img"),
     "step": Picture(DIGITS, {"view": "step"}, ".detail .shares", "dark", 600),
 }
 

@@ -17,6 +17,7 @@ _NOISE = ("noise_scale", "noise_scale_low", "noise_scale_high")
 _WHEN_WRITTEN = {
     formats.SAMPLES: "A run writes its samples when they are known, with a map-style dataset or with sample_id=.",
     formats.HISTORY: "A run writes its history when it has a folder to log to.",
+    formats.EXPLANATIONS: "They are written by explain= on a callback, and by explain with log_dir=.",
     formats.GROUPS: "A run has groups with group=, with several loaders or with a ConcatDataset.",
 }
 
@@ -139,15 +140,20 @@ def _find_groups(log_dir: Where, name: str | None, optimizer: int) -> tuple[form
     return folder, report
 
 
-def read_marks(path: Where) -> pd.DataFrame:
+def read_marks(path: Where, *, base_index: bool = False) -> pd.DataFrame:
     """The marks that the dashboard downloads: a `sample`, an `action` (keep, drop or relabel) and a new `label`.
+
+    With `base_index`, also each sample's index in the dataset beneath a `Subset`.
 
     ```python
     marks = read_marks("marks.csv")
     dropped = set(marks[marks.action == "drop"]["sample"])
     ```
     """
-    return parse_marks(formats.read(formats.locate(path)), str(path))
+    marks = parse_marks(formats.read(formats.locate(path)), str(path))
+    if base_index and "base_index" not in marks:
+        raise ValueError(f"{path} has no base_index. Marks have one only if their run trained on a Subset.")
+    return marks if base_index else marks.drop(columns="base_index", errors="ignore")
 
 
 def write_marks(marks: pd.DataFrame, path: Where) -> None:

@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -10,6 +11,18 @@ from tests.test_layout import SOURCES, imported_modules
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def tiny_chat_model():
+    """Saves one, and some conversations in its words."""
+    from tests.integration.language import llama, tokenizer, words
+
+    llama().save_pretrained("tiny"), tokenizer().save_pretrained("tiny")
+    rows = [[("user", words(row, row + 1)), ("assistant", words(*range(row + 60, row + 68)))] for row in range(48)]
+    chats = [{"messages": [{"role": role, "content": text} for role, text in row]} for row in rows]
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    return "tiny"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -19,9 +32,11 @@ def test_the_code_in_the_docs_runs(page):
     from tests.training import Task, loader
 
     names = {"__name__": "page"} | ({"model": Task(), "loader": loader()} if page.name == "README.md" else {})
-    rules = dict(RULES)
+    rules, text = dict(RULES), page.read_text()
+    if CHAT_MODEL in text:
+        text = text.replace(CHAT_MODEL, tiny_chat_model())
     try:
-        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
             exec(compile(block, str(page), "exec"), names)
     finally:
         RULES.clear()

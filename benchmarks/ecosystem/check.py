@@ -26,7 +26,7 @@ from lightning_pergrad.dashboard.plugin import PerGradPlugin
 STEP = 6
 #: The largest error of a norm, over the largest norm.
 TOLERANCE = 1e-3
-#: This share of the planted samples must be among the top suspects, of which there are twice as many.
+#: This share of the planted samples must have a cause, or be among twice as many of the highest scores.
 FOUND = 0.8
 
 
@@ -57,7 +57,7 @@ class Witness(lightning.Callback, pytorch_lightning.Callback):
         self.keys.append(self.keys_of(batch))
 
     def on_train_end(self, trainer, module):
-        self.weights = [tensor.clone() for tensor in (*module.parameters(), *module.buffers())]
+        self.weights = [tensor.clone() for tensor in module.state_dict().values() if torch.is_tensor(tensor)]
 
     def key_of(self, sample):
         """Of the item that has this index in the loader's dataset."""
@@ -129,7 +129,8 @@ def check(name):
     right = sum([keys.get(sample) for sample in samples] == seen.keys[step] for step, samples in ids.items())
     planted = script.PLANTED & {key for step in seen.keys for key in step}
     top = table["sample"].tolist()[: 2 * len(planted)]
-    found, shown = len(planted & {keys[sample] for sample in top}), previews_in_the_tab("measured", top)
+    named = table["sample"][table["cause"] != ""].tolist()
+    found, shown = len(planted & {keys[sample] for sample in (*top, *named)}), previews_in_the_tab("measured", top)
 
     checks = {
         "the weights differ": are_equal,

@@ -33,6 +33,7 @@ _TEXT_DEMO = [
     *("--model", "lightning_pergrad.demo_text.Answerer", "--data", "lightning_pergrad.demo_text.Stories"),
     *("--data.wrong_answers", "60", "--data.unanswered", "5", "--data.duplicates", "10", "--seed_everything", "0"),
     *("--trainer.max_epochs", "4", "--trainer.log_every_n_steps", "10", "--trainer.devices", "1"),
+    *("--pergrad.group", "source"),
     "--trainer.logger={class_path: TensorBoardLogger, init_args: {save_dir: lightning_logs, name: text}}",
 ]
 _DEMO = [

@@ -1,7 +1,8 @@
 """Telling a step whose weights are ruined from one whose examples are bad, and remembering where the ruin began.
 
-Once an update has ruined the weights, every example has an extreme gradient. So when most of a step is unusually high,
-the weights are to blame if an outlier came just before, if steps went by unmeasured, or if the norms keep growing.
+Once an update has ruined the weights, every example has an extreme gradient. So when most of a step is unusually high
+and the loss has risen, the weights are to blame if an outlier came just before, if steps went by unmeasured, or if the
+norms keep growing. They also grow while a model begins to learn, but then its loss falls.
 """
 
 import math
@@ -18,6 +19,8 @@ _REACH = 5
 _MANY = 4
 #: An episode ends after this many ordinary steps, or after this many at a new, higher level.
 _CALM, _SETTLED = 3, 64
+#: A loss has risen if it is above that of recent calm steps by this part. Without losses, norms must grow this much.
+_RISEN, _GROWN = 0.5, 30.0
 
 
 class Lead(NamedTuple):
@@ -56,21 +59,25 @@ class BlowUpWatch:
         self._lead: Lead | None = None
         self._episode: _Episode | None = None
         self._gap: list[int] | None = None
+        self._usual_loss = math.nan
 
     @property
     def is_disturbed(self) -> bool:
         """Whether most of the latest step was unusually high."""
         return self._episode is not None and not self._episode.calm
 
-    def blames_weights(self, step: int, norms: Array, usual: float, threshold: float) -> bool:
-        """Nine in ten recent norms were below `usual`, and those above `threshold` are extreme."""
+    def blames_weights(self, step: int, norms: Array, loss: float, usual: float, threshold: float) -> bool:
+        """Nine in ten recent norms were below `usual`, and those above `threshold` are extreme. `loss` may be NaN."""
         last, self.last_step = self.last_step, step
         self._gap = [last + 1, step - 1] if last is not None and step > last + 1 else None
         if self._lead is not None and self._lead.step != last and step - self._lead.step > _REACH:
             self._lead = None
         is_large = len(norms) >= _MANY
         is_ordinary = np.isfinite(norms) & (norms <= (usual if is_large else threshold))
-        if 2 * np.count_nonzero(is_ordinary) >= len(norms):
+        is_learning = loss <= self._usual_loss + _RISEN * abs(self._usual_loss) and np.isfinite(norms).all()
+        if is_learning or 2 * np.count_nonzero(is_ordinary) >= len(norms):
+            if math.isfinite(loss) and (is_learning or math.isnan(self._usual_loss) or norms.max() <= threshold):
+                self._usual_loss = loss if math.isnan(self._usual_loss) else 0.9 * self._usual_loss + 0.1 * loss
             if self._episode is not None:
                 self._calm_down(self._episode, _median(norms))
             return False
@@ -78,7 +85,7 @@ class BlowUpWatch:
         if self._episode is None:
             self._episode, has_grown = _Episode(step, median, threshold), False
         else:
-            has_grown = median >= 2 * self._episode.median
+            has_grown = median >= (_GROWN if math.isnan(self._usual_loss) else 2) * self._episode.median
         episode = self._episode
         episode.lead, episode.calm = self._lead or episode.lead, 0
         follows_gap = self._gap is not None and (is_large or math.isinf(median))

@@ -69,6 +69,7 @@ class Detector:
         is_telling = np.isfinite(examples.norms) & (examples.norms > 0)
         largest, has_lengths = table.steps.max(examples.norms).tolist(), (examples.targets > 1).any()
         levels = table.steps.max(examples.levels).tolist()
+        losses = table.steps.sum(examples.weights * examples.terms).tolist()
         self.is_ruined = np.zeros(len(table.facts), bool)
         for step in np.flatnonzero(table.is_measured & ~table.overflows).tolist():
             rows, reference = table.steps.slices[step], self.norms
@@ -77,7 +78,9 @@ class Detector:
                 ahead = examples.norms[rows.start :][is_telling[rows.start :]]
                 reference = np.append(reference, ahead[: max(len(norms), 2 * _FEWEST - len(reference))])
             usual, threshold = _bounds(reference)
-            self.is_ruined[step] = self.watch.blames_weights(table.facts[step].step, norms, usual, threshold)
+            self.is_ruined[step] = self.watch.blames_weights(
+                table.facts[step].step, norms, losses[step], usual, threshold
+            )
             if largest[step] <= threshold and math.isfinite(largest[step]):
                 self.watch.conclude(norms, None)
                 self.level = np.fmax(self.level, levels[step])

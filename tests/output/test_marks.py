@@ -65,7 +65,8 @@ def test_marks_are_written_from_the_table_with_their_base_index_and_checked_firs
     write_marks(marks.assign(base_index=[1234567, 8]), "marks.csv")
     with pytest.raises(ValueError, match="line 2: the action is 'remove'"):
         write_marks(marks.assign(action="remove"), "marks.csv")
-    found = read_marks("marks.csv").fillna({"label": -1})
+    assert list(read_marks("marks.csv")) == ["sample", "action", "label"]
+    found = read_marks("marks.csv", base_index=True).fillna({"label": -1})
     assert found.to_numpy().tolist() == [["12", "relabel", 2, 1234567], ["13", "keep", -1, 8]]
 
 

@@ -82,3 +82,17 @@ def test_the_first_examples_of_a_model_that_fits_most_of_them_are_not_flagged():
     random = np.random.default_rng(0)
     counts = [len(Detector().flag(step_table(random.lognormal(-6, 2.5, 256).clip(max=9), 8))) for _ in range(20)]
     assert sum(counts) <= 5
+
+
+@pytest.mark.parametrize("loss_factor", [0.97, 1.3], ids=["while the loss falls", "while it rises"])
+def test_norms_that_keep_growing_are_a_blow_up_only_if_the_loss_rises(loss_factor):
+    random, detector = np.random.default_rng(0), Detector()
+    for step in range(40):
+        norms, terms = (
+            random.lognormal(0.25 * max(step - 10, 0), 0.1, 32),
+            np.full(32, loss_factor ** max(step - 10, 0)),
+        )
+        table = step_table(norms, terms=terms, weights=1 / 32)
+        table.facts[0] = table.facts[0]._replace(step=step)
+        detector.flag(table)
+    assert (detector.watch.latest is not None) == (loss_factor > 1)

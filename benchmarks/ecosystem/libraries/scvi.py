@@ -18,7 +18,7 @@ def train(callbacks):
     cells = anndata.AnnData(COUNTS)
     scvi.model.SCVI.setup_anndata(cells)
     model = scvi.model.SCVI(cells, n_hidden=32)
-    model.train(8, accelerator="cpu", batch_size=BATCH, callbacks=callbacks, enable_progress_bar=False)
+    model.train(25, accelerator="cpu", batch_size=BATCH, callbacks=callbacks, enable_progress_bar=False)
 
 
 def keys(batch):
