@@ -68,7 +68,7 @@ def heat_map(history: History, details: Json, optimizer: int, metric: str, zoom:
     kinds = _kinds(cells, layer_groups.fold(trained, members) == 0, last, said["step"], stale=metric == "noise")
     if metric == "noise" and said["kind"] != "withheld":
         has_variance = np.isfinite(layer_groups.fold(_aligned(last, slice(1, 2), names)[:, 0], members))
-        has_variance &= np.array([["withheld" not in line] for line in last])
+        has_variance &= np.array([[line.keys().isdisjoint(["withheld", "lagged"])] for line in last])
         kinds[(kinds == CellKind.UNKNOWN) & has_variance] = CellKind.EARLY
     return {
         "metric": metric,

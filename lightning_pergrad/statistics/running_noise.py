@@ -34,7 +34,7 @@ class RunningNoise:
         #: The variances and signals of the latest steps in the mean, `[steps, 2, outputs]`.
         self._latest: Array = np.empty((0, 2, 1 + layers))
         #: And whether the last of those came from successive steps.
-        self._lags, self._is_lagged = LaggedSignal(), False
+        self._lags, self.is_lagged = LaggedSignal(), False
 
     def add(self, table: StepTable, flagged: Flagged) -> None:
         examples, steps, noise = table.examples, table.steps, table.noise
@@ -56,7 +56,7 @@ class RunningNoise:
         samples, compares = self._samples(table, is_admitted)[is_admitted], noise.compares_batches.copy()
         compares[list(noise.trails)] = True
         if is_admitted.any():
-            self._is_lagged = int(np.flatnonzero(is_admitted)[-1]) in noise.trails
+            self.is_lagged = int(np.flatnonzero(is_admitted)[-1]) in noise.trails
             self._average(samples)
             self._draws.add(table, is_admitted)
         tokens = np.where([facts.classes for facts in table.facts], steps.sum(examples.targets), np.nan)
@@ -120,7 +120,7 @@ class RunningNoise:
         if self._mean(_LACKING) > _MOST_LACKING:
             return self._lack
         why = self._draws.finding(self.coupled)
-        return why or (_OVERSHOOTS if self._is_lagged and self._lags.overshoots else None)
+        return why or (_OVERSHOOTS if self.is_lagged and self._lags.overshoots else None)
 
     def estimate(self) -> Array:
         """For each output the noise scale and the ends of its interval, `[3, outputs]`.
@@ -132,7 +132,7 @@ class RunningNoise:
         if (imbalance := self._mean(_IMBALANCE)) > 0:
             lower = np.square(np.sqrt(lower + imbalance) - np.sqrt(imbalance))
             found = np.stack([scale, lower, np.square(np.sqrt(np.maximum(upper, 0) + imbalance) + np.sqrt(imbalance))])
-        bias = self._lags.bias if self._is_lagged else 1
+        bias = self._lags.bias if self.is_lagged else 1
         return np.asarray(np.maximum(found, 0) * [[1], [1 / bias], [bias]])
 
     def margins(self) -> Array:
@@ -152,7 +152,7 @@ class RunningNoise:
             "spikes": torch.tensor(self.spikes.steps),
             "draws": self._draws.state(),
             "lack": self._lack and [self._lack.cause.name, self._lack.detail],
-            "is_lagged": self._is_lagged,
+            "is_lagged": self.is_lagged,
             "latest_samples": torch.tensor(self._latest),
         }
 
@@ -165,4 +165,4 @@ class RunningNoise:
             self._draws.load(state["draws"])
             self._lack = state["lack"] and Reason(Cause[state["lack"][0]], state["lack"][1])
         if "is_lagged" in state:
-            self._is_lagged, self._latest = state["is_lagged"], state["latest_samples"].numpy(force=True).copy()
+            self.is_lagged, self._latest = state["is_lagged"], state["latest_samples"].numpy(force=True).copy()

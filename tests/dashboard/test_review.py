@@ -76,7 +76,9 @@ def test_keys_mark_a_long_gallery_to_its_end_and_the_marks_go_to_another_address
     tab.page.keyboard.type("r" * 110)
     expect(tab(".detail h2")).to_have_text("Sample 110")
     assert downloaded(tab, tab.button("Download marks"))[0] == ["sample", "action", "label", "base_index"]
-    assert read_marks("downloaded.csv").to_numpy().tolist() == [[at, "relabel", 1, 3 * at] for at in range(110)]
+    assert read_marks("downloaded.csv", base_index=True).to_numpy().tolist() == [
+        [at, "relabel", 1, 3 * at] for at in range(110)
+    ]
 
     # Another folder has marks of its own, as another port has.
     shutil.copytree(logs / "long", logs / "moved")
