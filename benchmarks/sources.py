@@ -54,6 +54,10 @@ def cosines():
     return ["seed", "cosines given", "mean error", "largest"], rows
 
 
+def nothing(*_):
+    return None
+
+
 def stepper(model, x, y, patch=None, **settings):
     model = copy.deepcopy(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-8, fused=True)
@@ -78,9 +82,9 @@ def cost():
         plain = stepper(model, x, y)
         ways = [
             lambda plain=plain: plain(False),
-            stepper(model, x, y, mock.patch.object(TrailMaker, "sample", lambda *_: None)),
+            stepper(model, x, y, mock.patch.object(TrailMaker, "sample", nothing)),
             stepper(model, x, y),
-            stepper(model, x, y, mock.patch.object(SketchSchedule, "projection", lambda *_: None), group=2),
+            stepper(model, x, y, mock.patch.object(SketchSchedule, "projection", nothing), group=2),
             stepper(model, x, y, group=2),
         ]
         base, *others = np.median([[way() for way in ways] for _ in range(160)][10:], 0)
@@ -94,9 +98,9 @@ def conflict():
 
     rows = []
     for seed in range(10):
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            with contextlib.redirect_stdout(io.StringIO()) as said:
-                losses = mixture.main(seed=seed).groups().set_index("group")["loss"]
+        said = io.StringIO()
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(said):
+            losses = mixture.main(seed=seed).groups().set_index("group")["loss"]
         is_named = any("'scraped'" in line and "pulls against" in line for line in said.getvalue().splitlines())
         rows.append([seed, is_named, f"{losses['scraped'] / losses.drop('scraped').mean():.2f}"])
         print(*rows[-1], file=sys.stderr)

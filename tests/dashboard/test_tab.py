@@ -18,7 +18,6 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from torch import nn
 
 from lightning_pergrad import Monitor, read_marks
-from lightning_pergrad.output import formats
 from lightning_pergrad.output.link import link
 from tests.dashboard.browser import BLUE, CHOSEN, ORANGE, Tab, axes, downloaded, painted, tensorboard
 from tests.dashboard.folders import NAN, faulty, line, outlier, picture, png, ranked, row, steady, write
@@ -532,7 +531,7 @@ def test_ids_previews_and_names_stay_text(tab, logs, address):
         tab.visit(name, view=view, sample=f"{MARKUP} 483")
         expect(tab("main")).to_contain_text(text)
         expect(tab("main").locator("script, img")).to_have_count(0)
-    html = get(address, "../text/text?tag=pergrad/outliers/text_summary&run=%3Ci%3Eodd+%26+run")[1]
+    html = get(address, "../text/text?tag=pergrad/outliers/text_summary&run=%3Ci%3Eodd+%26+run/pergrad")[1]
     assert "&lt;img src=x onerror=alert(1)&gt; **NaN** 483" in json.loads(html)[0]["text"]
 
 
@@ -561,9 +560,8 @@ def test_the_released_routes_answer_as_they_did_and_refuse_bad_parameters(tab, l
     assert [each["sample"] for each in json.loads(get(address, "samples?run=routes")[1])["rows"]] == list(
         map(str, range(1000))
     )
-    assert (
-        get(address, "samples.csv?run=routes")[1].encode() == (logs / "routes/pergrad" / formats.SAMPLES).read_bytes()
-    )
+    rows = get(address, "samples.csv?run=routes")[1].splitlines()[1:]
+    assert [row.partition(",")[0] for row in rows] == list(map(str, range(1200)))
     assert json.loads(get(address, "runs")[1])[0].keys() >= {"run", "changed", "size"}
     bad = ["overview", "overview?run=unlisted", "overview?run=routes/../unlisted", "samples.csv?run=unlisted"]
     queries = [

@@ -318,3 +318,10 @@ def test_a_stream_of_unseen_ids_keeps_the_top_ones_with_their_sketches(random, m
     assert len(table) <= 110
     assert set(ranking.ids) == {f"doc-{i}" for i in range(0, 2000, 100)}
     assert ranking.columns["duplicate_of"][ranking.ids.index("doc-200")] == "doc-1700"
+
+
+def test_a_model_that_has_hardly_learnt_disputes_few_labels(random):
+    labels = np.arange(2000) % 10
+    logits = random.normal(0, 1.5, (2000, 10)) + 1.5 * np.eye(10)[labels]
+    probs = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    assert len(having("label", visit(SampleTable(), **votes(labels, probs)))) <= 20

@@ -1,10 +1,10 @@
-"""GANomaly, on a folder of images."""
+"""A student that matches a pretrained teacher's features."""
 
 from pathlib import Path
 
 from anomalib.data import Folder
 from anomalib.engine import Engine
-from anomalib.models import Ganomaly
+from anomalib.models import Stfpm
 from torchvision.utils import save_image
 
 from benchmarks.ecosystem.inputs import BATCH, FAULTY, QUIET, digits_and_noise
@@ -18,7 +18,7 @@ def train(callbacks):
         save_image(image, f"good/{index:03}.png")
     splits = {"test_split_mode": "none", "val_split_mode": "none"}
     data = Folder("digits", "good", root=".", train_batch_size=BATCH, num_workers=0, **splits)
-    model = Ganomaly(n_features=8, latent_vec_size=16, pre_processor=Ganomaly.configure_pre_processor((16, 16)))
+    model = Stfpm(layers=["layer1"], pre_processor=Stfpm.configure_pre_processor((32, 32)))
     Engine(callbacks=callbacks, max_epochs=2, limit_val_batches=0, **QUIET).fit(model, datamodule=data)
 
 
