@@ -145,7 +145,7 @@ def named(is_named, bad):
     return hits / len(bad), hits / max(1, np.sum(is_named))
 
 
-def experiment(setting, seed, cached, with_peer):
+def experiment(setting, seed, cached, with_peer, retrains):
     """By kind of fault, the results of the table, the mean loss and Datalab. Then the figures of the whole run."""
     data, (table, losses, hidden, accuracy) = planted(setting, seed), cached(audit)(setting, seed)
     labs = cached(datalab, ignore=["hidden"])(setting, seed, hidden) if with_peer else []
@@ -163,10 +163,12 @@ def experiment(setting, seed, cached, with_peer):
     if len(wrong):
         figures[1:3] = named(table["cause"] == "label", wrong)
         figures[3] = (table["suggested_label"].to_numpy(int) == data.true_y.numpy())[wrong].mean()
-    if with_peer and setting.network != "cnn" and not setting.augmented:
-        dropped = table["cause"].isin(["label", "input"]), labs[1]["is_label_issue"] | labs[1]["is_outlier_issue"]
-        figures[5:] = [cached(retrained)(setting, seed, np.flatnonzero(~each)) for each in dropped]
-        figures.insert(5, cached(relabelled)(setting, seed, table))
+    if retrains and setting.network != "cnn" and not setting.augmented:
+        figures[5] = cached(relabelled)(setting, seed, table)
+        figures[6] = cached(retrained)(setting, seed, np.flatnonzero(~table["cause"].isin(["label", "input"])))
+        if labs:
+            is_issue = labs[1]["is_label_issue"] | labs[1]["is_outlier_issue"]
+            figures[7] = cached(retrained)(setting, seed, np.flatnonzero(~is_issue))
     return rows, figures
 
 
@@ -176,6 +178,7 @@ def main():
     parser.add_argument("--settings", nargs="+", default=list(everything), choices=list(everything))
     parser.add_argument("--seeds", type=int, help="for every run (default: 3 for the first two, and 1)")
     parser.add_argument("--cache", help="a folder that keeps each run's results")
+    parser.add_argument("--alone", action="store_true", help="leave out Datalab, which takes most of the time")
     options = parser.parse_args()
     torch.set_flush_denormal(True)
     warnings.simplefilter("ignore")
@@ -183,7 +186,7 @@ def main():
     for name in options.settings:
         with contextlib.redirect_stdout(io.StringIO()):
             runs = [
-                experiment(everything[name], seed, cached, name in SETTINGS)
+                experiment(everything[name], seed, cached, name in SETTINGS and not options.alone, name in SETTINGS)
                 for seed in range(options.seeds or everything[name].seeds)
             ]
         for kind in everything[name].shares if name in SETTINGS else everything[name].shares.keys() & {"backdoor"}:

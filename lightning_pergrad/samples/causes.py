@@ -172,9 +172,8 @@ class Judge:
         self._least_sureness = every.quantiles(reference.label_probs, 0.15)[0]
         odds = self._odds_against_label(reference)[np.isfinite(reference.label_probs)]
         needed = np.interp(np.mean(odds > 0) if len(odds) else 0, _DISPUTED, [_CLEAR_ODDS, 0])
-        # A model that gets most labels wrong, and disputes few of those firmly, has not learnt enough to judge them.
-        outvoted = np.count_nonzero(reference.rival_probs > reference.label_probs)
-        if 2 * outvoted > len(odds) and 2 * np.count_nonzero(odds) < outvoted:
+        # A model that gets most labels wrong has not learnt enough to judge them.
+        if 2 * np.count_nonzero(reference.rival_probs > reference.label_probs) > len(odds):
             needed = np.inf
         self._least_odds = min(needed, float(quantile(odds, 1 - _CLEAREST))) if len(odds) * _CLEAREST > 1 else 0
 
