@@ -7,7 +7,7 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 from torch.utils.data import DataLoader
 
-from examples import cnn, finetune_gpt2, finetune_lora, graph_classifier, plain_loop, wgan_gp
+from examples import cnn, finetune_gpt2, finetune_lora, graph_classifier, mixture, plain_loop, wgan_gp
 from lightning_pergrad import PerGradCallback
 from tests import oracle
 from tests.tables import csv_rows
@@ -56,6 +56,24 @@ def test_the_lora_example_measures_each_document_apart(tiny_gpt2):
     assert_measured(last, 8)
     assert len(set(last.sample_ids.tolist())) == 8
     assert [why for why in last.coupled if "mean over targets" not in why] == []
+
+
+def test_the_mixture_example_counts_each_source(tiny_gpt2, monkeypatch):
+    monkeypatch.setattr(mixture, "DataLoader", lambda rows, *_, **__: DataLoader(rows, 1))  # Its words are longer here.
+    groups = mixture.main(tiny_gpt2, steps=2).groups()
+    assert (set(groups.group), groups.examples.sum()) == (set(mixture.SHARES), 32)
+
+
+def test_the_sft_example_drops_the_rows_that_it_names_and_those_that_trl_left_out(tiny_gpt2):
+    from examples import clean_sft_data
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_gpt2)
+    turns = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
+    tokenizer.chat_template = turns + "{% if add_generation_prompt %}a:{% endif %}"
+    tokenizer.save_pretrained(tiny_gpt2)
+    dataset, samples, cleaned = clean_sft_data.main(tiny_gpt2, rows=80)
+    assert [dataset[row]["fault"] for row in samples.query("cause == 'empty'")["sample"].tolist()] == ["empty"]
+    assert {"empty", "repeated", "too long"}.isdisjoint(cleaned["fault"])
 
 
 def test_the_graph_example_finds_its_wrong_labels():
