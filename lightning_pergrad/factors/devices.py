@@ -56,7 +56,7 @@ class HostCopy:
 
     def __init__(self, tensor: Tensor) -> None:
         self._copy, self._event = tensor.to("cpu", non_blocking=True), None
-        if not tensor.is_cpu:
+        if tensor.device.type != "cpu":
             self._event = torch.Event(tensor.device)
             self._event.record(torch.accelerator.current_stream(tensor.device))
 

@@ -143,6 +143,7 @@ def _circumstances(tracker: Tracker, size: int) -> Json:
         "tokens": noise.tokens > 0 and noise.tokens,
         "withheld": (why := noise.withheld) and verdict.withheld(why),
         "coupled": noise.coupled,
+        "early": noise.is_early,
         "lagged": noise.is_lagged,
         "not_finite": incidents.is_broken and {"step": incidents.since, "layer": incidents.layer},
         "blow_up": tracker.detector.watch.latest,

@@ -108,9 +108,9 @@ def _judge(line: Json) -> Verdict:
         short, reason = _WITHHELD.get(why["cause"], "steps have no variance"), why["reason"]
         return Verdict(VerdictKind.WITHHELD, f"No noise scale: {short}", f"{reason[0].upper()}{reason[1:]}.", batch)
     if math.isnan(lower):
-        return Verdict(
-            VerdictKind.UNKNOWN, "Too early to tell", "The noise scale takes two steps with a variance.", batch
-        )
+        return Verdict(VerdictKind.UNKNOWN, "Too early to tell", "The noise scale takes more steps.", batch)
+    if line.get("early"):
+        return Verdict(VerdictKind.UNKNOWN, "Too early to tell", _figures(line), batch)
     if lower > batch:
         return Verdict(VerdictKind.NOISE, "Mostly noise", _figures(line), batch, _advice(line))
     if upper < batch:

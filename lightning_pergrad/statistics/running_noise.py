@@ -21,6 +21,8 @@ _EXAMPLES, _TOKENS, _MICRO_BATCHES, _LACKING, _IMBALANCE, _COUPLED = range(6)
 #: The mean starts again from this many of the latest steps, if its signal is above this multiple of theirs by this many
 #: of their standard errors.
 _WINDOWS, _FALLEN, _SURE = (16, 32, 64), 1.5, 4.0
+#: A verdict takes this many steps.
+_FEWEST_STEPS = 8
 _OVERSHOOTS = Reason(Cause.NO_LAGS, "at this learning rate each step undoes nearly all of the gradient before it")
 
 
@@ -113,6 +115,11 @@ class RunningNoise:
     def coupled(self) -> bool:
         """Whether the estimate compares whole micro-batches, or whole steps."""
         return self._mean(_COUPLED) > 0.5
+
+    @property
+    def is_early(self) -> bool:
+        """Whether the mean has so few steps that their scatter says little."""
+        return bool(self._metric.sums[0, -1, 0] < _FEWEST_STEPS - 0.5)
 
     @property
     def withheld(self) -> Reason | None:
