@@ -162,7 +162,7 @@ def test_a_sample_is_fetched_by_its_id(form):
     case = form()
     tapped = tap(DataLoader(case.data, 4, collate_fn=case.collate), BatchFormat())
     next(iter(tapped))
-    ((key, item),) = tapped.reader(BatchFormat(), needs_examples=False)([7])
+    ((key, item),) = tapped.reader(BatchFormat(), None, needs_examples=False)([7])
     assert key == 7
     assert any(torch.equal(t, next(tensors_in(case.data[7]))) for t in tensors_in(item))
 
