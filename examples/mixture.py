@@ -47,7 +47,7 @@ def record(tokenizer):
     return {"input_ids": torch.tensor(tokenizer(text).input_ids), "source": source}
 
 
-def main(model="distilbert/distilgpt2", steps=80, seed=0):
+def main(model="distilbert/distilgpt2", steps=120, seed=0):
     L.seed_everything(seed)
     tokenizer = AutoTokenizer.from_pretrained(model)
     loader = DataLoader([record(tokenizer) for _ in range(16 * steps)], 16, shuffle=True)
@@ -63,6 +63,6 @@ def main(model="distilbert/distilgpt2", steps=80, seed=0):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--seed", type=int, default=0)
     main(**vars(parser.parse_args()))

@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import json
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -79,7 +80,8 @@ class PerGradPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         context, experiment = plugin_util.context(environ), plugin_util.experiment_id(environ)
         roots = [("", flags.logdir)] if flags.logdir else list(map(_named_root, (flags.logdir_spec or "").split(",")))
         runs = {run.run_name for run in self._context.data_provider.list_runs(context, experiment_id=experiment)}
-        # A run without a logger has no events for TensorBoard to find, so the folders that were named count too.
+        # A run without a logger has events only in the callback's own folder, and one of version 0.1 has none.
+        runs |= {posixpath.dirname(run) for run in runs if "/" in run and formats.label_of(posixpath.basename(run))}
         for run in sorted(runs | {f"{prefix}." for prefix, root in roots if root}):
             for prefix, root in roots if wanted.startswith(run) or not wanted else ():
                 if run.startswith(prefix):

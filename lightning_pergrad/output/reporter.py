@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tqdm import tqdm
 
 from lightning_pergrad.base.aliases import Json
@@ -96,6 +97,8 @@ class Reporter:
             place = None
             if folder is not None and self._to.has_events:
                 place = folder.path if folder.is_beside_another else folder.log_dir
+            elif folder is not None:  # TensorBoard knows a run by its events, so the tab needs an empty one.
+                events.EventFile(folder.path).add(Summary(), 0)
             self._scalars = Scalars(self._to.loggers, place)
         for interval in intervals:
             besides.append(events.histogram(f"{interval.prefix}norms", interval.norms))

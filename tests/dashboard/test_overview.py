@@ -193,8 +193,9 @@ class Elsewhere(Logger):
 
 def test_a_run_has_the_tab_and_its_previews_whatever_its_logger(tab, logs):
     data = DataLoader(TensorDataset(torch.rand(40, 1, 8, 8), torch.arange(40) % 10), 8)
-    loggers = {"csv/version_0": CSVLogger(logs, "csv"), "project/abc": Elsewhere(), ".": False}
+    loggers = {"csv/version_0": CSVLogger(logs, "csv"), "project/abc": Elsewhere(), ".": False, "deep/down": False}
     for name, logger in loggers.items():
-        trainer([PerGradCallback(strict=True)], logger=logger, default_root_dir=logs).fit(Classifier(1), data)
+        root = logs if logger else logs / name
+        trainer([PerGradCallback(strict=True)], logger=logger, default_root_dir=root).fit(Classifier(1), data)
         tab.visit(name, view="samples", cause="all")
         expect(tab("tbody img")).to_have_count(40)
