@@ -51,6 +51,10 @@ def digits():
     return supervised(classifier("cnn", 8), F.cross_entropy, *load("digits"))
 
 
+def fashion():
+    return supervised(faults.network("mlp"), F.cross_entropy, *load("fashion", 10_000))
+
+
 def breast_cancer():
     x, y = datasets.load_breast_cancer(return_X_y=True)
     return supervised(mlp(30, 2), F.cross_entropy, standardised(x), torch.tensor(y))
@@ -138,7 +142,7 @@ def language_model():
 
 
 TASKS = (
-    *(digits, breast_cancer, rare_class_smoothed, focal_loss, margin_softmax, several_labels, diabetes),
+    *(digits, fashion, breast_cancer, rare_class_smoothed, focal_loss, margin_softmax, several_labels, diabetes),
     *(skewed_regression, forecasting, ratings, segmentation, autoencoder, contrastive, text_classifier, language_model),
 )
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -119,7 +120,9 @@ def test_a_change_in_a_block_at_its_input_or_in_its_mask_gives_what_tracing_give
         for block in model.blocks:
             del block.hidden
         traced = oracle.measure(copy.deepcopy(model), data)
-        assert (replayed.coupled, replayed.uncovered) == (traced.coupled, traced.uncovered)
+        # A call that this model has never had traced is named without its line.
+        found, wanted = ([re.sub(r" in \w+ \(\S+\)", "", why) for why in each.coupled] for each in (replayed, traced))
+        assert (sorted(found), replayed.uncovered) == (sorted(wanted), traced.uncovered)
         oracle.assert_close(replayed.param_norms, traced.param_norms, 1e-9)
         if not traced.coupled:
             assert_norms(model, data, rtol=1e-7)
