@@ -17,6 +17,7 @@ from lightning_pergrad.backward.options import Reduction, check_count
 from lightning_pergrad.base.containment import WRITE, Safeguard
 from lightning_pergrad.batch.description import Examples
 from lightning_pergrad.batch.origin import Origin
+from lightning_pergrad.engine.hook_count import own_hooks
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.loggers import Loggers
 from lightning_pergrad.output.reporter import Destinations
@@ -158,7 +159,8 @@ class Monitor(Queries):
 
     def _hook_optimizers(self) -> None:
         if self._hook is None:
-            self._hook = register_optimizer_step_pre_hook(functools.partial(_inspect, weakref.ref(self._run)))
+            with own_hooks():
+                self._hook = register_optimizer_step_pre_hook(functools.partial(_inspect, weakref.ref(self._run)))
 
     def _unhook(self) -> None:
         if self._hook is not None:

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 
-from torch.utils.hooks import RemovableHandle
-
 from lightning_pergrad.backward.checks import CheckSchedule
 from lightning_pergrad.base.reasons import Reason
 from lightning_pergrad.compiled.client import GraphHistory
 from lightning_pergrad.engine.forward import ForwardTrace
 from lightning_pergrad.engine.grad_hooks import GradHooks, find_grad_hooks
+from lightning_pergrad.engine.hook_count import others_hooks
 from lightning_pergrad.engine.model import MeasuredModel
 from lightning_pergrad.tracing.blocks import BlockHistory
 from lightning_pergrad.tracing.sites import Sites
@@ -77,12 +76,12 @@ class ModelHistory:
         return self.grad_hooks
 
     def before_own_hooks(self) -> None:
-        """Every hook of any kind takes a number from one counter, which so tells whether others have added any."""
-        if RemovableHandle.next_id != self._next_hook:
+        """Note whether others have added hooks since `after_own_hooks`."""
+        if others_hooks() != self._next_hook:
             self._new_hooks = self.hooks_in_batch = True
 
     def after_own_hooks(self) -> None:
-        self._next_hook = RemovableHandle.next_id
+        self._next_hook = others_hooks()
 
     @property
     def may_have_hooks(self) -> bool:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_pergrad.engine.hook_count import own_hooks
+
 
 class StrayPasses:
     """Hooks on the first and the last parameter. A pass that misses both shows as a change of `.grad` by hand."""
@@ -20,7 +22,8 @@ class StrayPasses:
         with torch.enable_grad():
             nodes = [get_gradient_edge(each).node for each in tensors if each.requires_grad and each.is_leaf]
         # A parameter does not keep its node alive.
-        self._hooks = [(node, node.register_prehook(self._note)) for node in nodes]
+        with own_hooks():
+            self._hooks = [(node, node.register_prehook(self._note)) for node in nodes]
 
     def stop(self) -> bool:
         """Whether a pass has run since `listen`."""

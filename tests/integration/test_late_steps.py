@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from examples import finetune_gpt2
 from lightning_pergrad import PerGradCallback
 from lightning_pergrad.demo import Classifier, Digits
+from lightning_pergrad.engine import history
 from lightning_pergrad.plan.cache import PLANS
 from lightning_pergrad.tracing.tracer import Tracer
 from tests import oracle
@@ -69,3 +70,10 @@ def test_gpt2_on_batches_of_changing_length(tiny_gpt2, monkeypatch):  # noqa: F8
     trainer([callback, seen], log_every_n_steps=50).fit(finetune_gpt2.LanguageModel(tiny_gpt2), batches)
     twin = finetune_gpt2.LanguageModel(tiny_gpt2)
     seen.assert_replayed_and_exact(callback.last, twin, tuple(seen.batch.values()), terms)
+
+
+def test_a_settled_run_does_not_search_the_model_for_hooks(monkeypatch):
+    searches = []
+    monkeypatch.setattr(history, "find_grad_hooks", lambda _: searches.append(1) or history.GradHooks.NONE)
+    trainer([PerGradCallback(strict=True)], max_steps=12, log_every_n_steps=50).fit(Classifier(), Digits())
+    assert 0 < len(searches) <= 3
