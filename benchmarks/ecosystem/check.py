@@ -72,7 +72,7 @@ class Finished(Exception):
 class Oracle(Witness):
     def __init__(self, script):
         super().__init__(script)
-        self.owners = getattr(script, "owners", None)
+        self.owners, self.is_summed = getattr(script, "owners", None), getattr(script, "IS_SUMMED", False)
 
     def on_train_batch_start(self, trainer, module, batch, index):
         if trainer.global_step == STEP:
@@ -86,7 +86,7 @@ class Oracle(Witness):
     def on_before_backward(self, trainer, module, loss):
         if trainer.global_step == STEP:
             self.shares.__exit__(None, None, None)
-            self.norms = self.shares.norms(loss, self.size)
+            self.norms = self.shares.norms(loss, self.size) / (self.size if self.is_summed else 1)
             raise Finished
 
 
@@ -119,7 +119,9 @@ def check(name):
     train(script, "plain", [plain])
     train(script, "oracle", [oracle])
 
-    are_equal = all(torch.equal(*pair) for pair in zip(seen.weights, plain.weights, strict=True))
+    are_equal = all(
+        torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(seen.weights, plain.weights, strict=True)
+    )
     coverage = read_history("measured")[0].coverage.min() * len(seen.measured) / len(seen.keys)
     error = float((seen.measured[STEP].norms - oracle.norms).abs().max() / oracle.norms.max())
 

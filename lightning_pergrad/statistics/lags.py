@@ -73,6 +73,8 @@ class LaggedSignal:
         self._earlier: list[Array] = []
         #: Decaying sums over steps of 1, the signal, `C(1)` and its square, in units of the step's squared norm.
         self._sums: Array = np.zeros(4)
+        #: The number of estimates that have rested on the far lags.
+        self._far_steps = 0
 
     def interrupt(self) -> None:
         """A step is left out."""
@@ -92,6 +94,7 @@ class LaggedSignal:
             return np.nan
         products = np.einsum("ij,j->i", earlier[::-1], sketch)
         signal = float(products @ weights)
+        self._far_steps += not trail.momentum.is_heavy
         left = products[0] / sq_norm if trail.momentum.is_heavy else np.nan
         news = np.array([1, signal / sq_norm, left, left**2])
         self._sums = (1 - 1 / _MEMORY) * self._sums + news if np.isfinite(news).all() else 0 * self._sums
@@ -99,9 +102,14 @@ class LaggedSignal:
 
     @property
     def bias(self) -> float:
-        """The factor by which the estimate may be off. It grows with the part of the signal that is traced back."""
+        """The factor by which the estimate may be off.
+
+        It is larger while training is far from equilibrium, or where much of the signal is traced back.
+        """
         _, signal, left, _ = self._sums
-        return float(np.clip(2 - left / signal, *_BIAS)) if signal > 0 else _BIAS[0]
+        if signal > 0:
+            return float(np.clip(2 - left / signal, *_BIAS))
+        return float(np.interp(self._far_steps, [0, _MEMORY], _BIAS[::-1]))
 
     @property
     def overshoots(self) -> bool:

@@ -10,6 +10,7 @@ from torchvision.utils import save_image
 from benchmarks.ecosystem.inputs import BATCH, FAULTY, QUIET, digits_and_noise
 
 PLANTED = {f"{index:03}.png" for index in FAULTY}
+IS_SUMMED = True
 Stfpm()  # The first run is not to differ from the others by a download.
 
 
