@@ -75,7 +75,7 @@ class MadeNodes:
         self._key, self._first, self._is_complete = key, torch_internals.next_node_number(), True
         self._tops: dict[int, tuple[CallNodes, Made]] = {}
         self._indexed = 0
-        #: Whether the records of some nodes depend on values, and so may be others on every step.
+        #: Whether the records of some nodes depend on values or on the length, and so may be others on every step.
         self.may_differ = False
         self._noted: list[Any] = []
 

@@ -109,6 +109,11 @@ def of_another_size(key: Guard) -> Effect | None:
     return None if key in EFFECTS else EFFECTS.get(_outline(key, False)) or EFFECTS.get(_outline(key, True))
 
 
+def varies_with_size(key: Guard) -> bool:
+    """Whether a new call is known from another length, but has records that hold for one length only."""
+    return key not in EFFECTS and EFFECTS.get(_outline(key, False), False) is None
+
+
 def may_repeat(like: Effect, function: Any) -> bool:
     """A view, a cast or a reshape changes nothing, so one that turns out otherwise at this size can be made again."""
     return like.is_view or like.is_idle or function in _RESHAPING
@@ -171,6 +176,8 @@ def record(
     if effect is not None and _holds_at_any_size(function, effect, activity, inputs, tracer.size):
         is_checked = effect.is_view or function in _RESHAPING
         EFFECTS[_outline(key, is_checked or _has_no_rows([*inputs, *filter(None, effect.outputs)]))] = effect
+    elif effect is not None and effect.nodes is not None:
+        EFFECTS.setdefault(_outline(key, False), None)
     return effect
 
 

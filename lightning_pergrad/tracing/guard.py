@@ -179,6 +179,7 @@ class CallGuard(TorchFunctionMode):
         if effect is not None and effect.counted is not None and effect.counted.number != len(self.tracer.counts):
             return self._trace(None, func, args, kwargs, run)
         if (like := effect or effects.of_another_size(key)) is None or (like.notes and self.watchful):
+            self.nodes.may_differ |= effects.varies_with_size(key)
             return self._trace(key, func, args, kwargs, run)
         unwatched = self.tracer.addends.replaying(like.notes) if like.notes else _AS_IS
         with torch_internals.without_dispatch_modes() if self.watchful else unwatched:

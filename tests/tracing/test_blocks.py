@@ -66,6 +66,17 @@ class Stack(nn.Module):
         return back(x) + self.stem(self.blocks[0].hidden) if self.reads_inside else back(x)
 
 
+class WithPositions(Stack):
+    """All examples share the positions' embeddings, as in GPT-2. That call is traced at each new length."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions = nn.Embedding(16, N)
+
+    def forward(self, x, mask):
+        return super().forward(x + self.positions(torch.arange(x.shape[1])[None]), mask)
+
+
 def batch(length=N):
     return torch.randn(N, length, N).double(), torch.rand(N, length).double()
 
@@ -128,9 +139,13 @@ def test_a_change_in_a_block_at_its_input_or_in_its_mask_gives_what_tracing_give
             assert_norms(model, data, rtol=1e-7)
 
 
-@pytest.mark.parametrize("call", [Stack().call, lambda *inputs: checkpoint(*inputs, use_reentrant=False)])
-def test_settled_blocks_run_without_the_guard_at_lengths_that_were_never_seen(call):
-    model, guarded = Stack(call).double(), []
+@pytest.mark.parametrize(
+    "build",
+    [Stack, lambda: Stack(lambda *inputs: checkpoint(*inputs, use_reentrant=False)), WithPositions],
+    ids=["plain", "checkpointed", "with positions"],
+)
+def test_settled_blocks_run_without_the_guard_at_lengths_that_were_never_seen(build):
+    model, guarded = build().double(), []
     inner(model).register_forward_hook(lambda block, *_: guarded.append(block.guarded))
     for length in range(2, 15):
         data = batch(length)
