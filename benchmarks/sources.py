@@ -75,7 +75,7 @@ def stepper(model, x, y, patch=None, **settings):
 
 
 def cost():
-    """What each adds, in plain steps of the host-bound models. Four ways take turns."""
+    """What each adds, in plain steps of the host-bound models. Five ways take turns."""
     rows = []
     for name in ("GPT-2", "BERT", "ResNet-50"):
         model, x, y = NARROW[name]()

@@ -152,7 +152,8 @@ def _advice(line: Json) -> str:
 
 
 def _trade(steps: float, growth: float) -> str:
-    return f"about {steps:.2g} times the steps and {steps * growth:.2g} times the compute"
+    as_many = "as many steps" if f"{steps:.2g}" == "1" else f"{steps:.2g} times the steps"
+    return f"about {as_many} and {steps * growth:.2g} times the compute"
 
 
 def _notes(line: Json) -> Iterable[str]:

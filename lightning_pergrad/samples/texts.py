@@ -37,7 +37,7 @@ class TextTraits(NamedTuple):
     strangeness: float = np.nan
 
 
-class _Usual:
+class _CommonText:
     def __init__(self, texts: Sequence[Text]) -> None:
         rows = [text.tokens.tolist() for text in texts]
         self.closing: list[int] = []
@@ -99,7 +99,7 @@ class TextReader:
 
     def __init__(self) -> None:
         self._waiting: dict[int, Text] = {}
-        self._usual: _Usual | None = None
+        self._usual: _CommonText | None = None
 
     def read(self, slots: Array, texts: Array) -> dict[int, TextTraits]:
         """By slot, the traits of these texts, and of any that were waiting for them."""
@@ -110,17 +110,17 @@ class TextReader:
         if len(self._waiting) < _LEARNT_FROM:
             return {}
         new, self._waiting = self._waiting, {}
-        self._usual = _Usual(list(new.values())[:_LEARNT_FROM])
+        self._usual = _CommonText(list(new.values())[:_LEARNT_FROM])
         return _read(self._usual, new)
 
     def so_far(self) -> dict[int, TextTraits]:
         """The traits of those that wait, by what they show of each other."""
         if len(self._waiting) < _FEWEST:
             return {}
-        return _read(_Usual(list(self._waiting.values())), self._waiting)
+        return _read(_CommonText(list(self._waiting.values())), self._waiting)
 
 
-def _read(usual: _Usual, texts: dict[int, Text]) -> dict[int, TextTraits]:
+def _read(usual: _CommonText, texts: dict[int, Text]) -> dict[int, TextTraits]:
     for text in texts.values():
         usual.count(text)
     return {slot: usual.traits(text) for slot, text in texts.items()}

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from lightning_pergrad import PerGradCallback, read_samples
 from lightning_pergrad.integration.training import Training
 from lightning_pergrad.output import formats, stored
+from lightning_pergrad.output.verdict import verdict
 from tests import oracle
 from tests.tables import csv_rows
 from tests.training import hooks_on, scalars
@@ -331,9 +332,12 @@ def test_nothing_that_a_trainer_would_upload_has_previews_and_a_resumed_run_keep
     assert resumed.samples()["preview"].str.startswith("secret").sum() == 11
 
 
-def test_advice_names_the_trainers_own_argument(capsys):
-    train()[2]._training._run._console.say("Try accumulate_grad_batches=2.")
-    assert capsys.readouterr().out.endswith("Try gradient_accumulation_steps=2.\n")
+def test_advice_names_the_trainers_own_argument():
+    train(data=texts(30))
+    line = stored.read_history(Path("out/pergrad")).lines[0][-1]
+    advice = str(verdict([line | {"noise": [300, 250, 370]}]))
+    assert "gradient_accumulation_steps=" in advice
+    assert "accumulate_grad_batches" not in advice
 
 
 def test_it_takes_the_settings_of_the_lightning_callback_and_checks_them_at_once():

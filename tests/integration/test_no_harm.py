@@ -18,6 +18,7 @@ from lightning_pergrad import PerGradCallback
 from lightning_pergrad.factors import Outer
 from lightning_pergrad.output import formats
 from lightning_pergrad.run import window
+from lightning_pergrad.samples import details
 from lightning_pergrad.statistics import step_queue
 from lightning_pergrad.statistics.outliers import Detector
 from lightning_pergrad.tracing import tracer
@@ -211,7 +212,9 @@ def test_ddp_spawn():
     assert len(list(csv_rows(Path("logs/run/pergrad/samples.csv")))) == 48
 
 
-def test_memory_is_flat_over_5000_steps():
+def test_memory_is_flat_over_5000_steps(monkeypatch):
+    # The watched samples' histories fill up and are halved all at once. Long ones would swing by more than we allow.
+    monkeypatch.setattr(details, "_VISITS", 4)
     sizes = {}
 
     def note(trainer, *_):

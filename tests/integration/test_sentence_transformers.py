@@ -99,7 +99,7 @@ def test_pieces_that_are_cut_by_tokens_are_declined():
     data = Dataset.from_dict({"anchor": [words(k) for k in range(5)], "positive": [words(k, 7, 8) for k in range(5)]})
     last = train(model, data, loss, PerGradTrainerCallback(strict=True)).last
     assert last.norms.isnan().all()
-    assert all("Give it a mini_batch_size" in why for why in last.uncovered.values())
+    assert all("cut at different rows" in why and "mini_batch_size" in why for why in last.uncovered.values())
 
 
 def test_several_datasets_name_their_own_rows():

@@ -132,7 +132,7 @@ def test_a_change_in_a_block_at_its_input_or_in_its_mask_gives_what_tracing_give
             del block.hidden
         traced = oracle.measure(copy.deepcopy(model), data)
         # A call that this model has never had traced is named without its line.
-        found, wanted = ([re.sub(r" in \w+ \(\S+\)", "", why) for why in each.coupled] for each in (replayed, traced))
+        found, wanted = ([re.sub(r" in \S+ \(\S+\)", "", why) for why in each.coupled] for each in (replayed, traced))
         assert (sorted(found), replayed.uncovered) == (sorted(wanted), traced.uncovered)
         oracle.assert_close(replayed.param_norms, traced.param_norms, 1e-9)
         if not traced.coupled:
