@@ -1,5 +1,6 @@
 import copy
 import gc
+import json
 import pickle
 import tracemalloc
 import warnings
@@ -235,3 +236,5 @@ def test_memory_is_flat_over_5000_steps(monkeypatch):
     assert sizes[5000][1] <= sizes[1500][1]
     assert sizes[5000][0] - sizes[4000][0] < 1000
     assert sizes["bytes", 5000] - sizes["bytes", 4900] < 50_000
+    watched = json.loads(Path("logs/run/pergrad/details.json").read_text())["samples"]
+    assert 2 < max(len(entry["history"]) for _, entry in watched) <= 4
