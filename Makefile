@@ -13,6 +13,8 @@ NEWEST ?= .venv-newest/bin/python
 OLDEST ?= .venv-oldest/bin/python
 VERSIONS_newest := torch==2.14.1 torchvision==0.29.1
 VERSIONS_oldest := $(shell sed -nE 's/^ *"(torch|lightning)>=([0-9.]+)",$$/\1==\2/p' pyproject.toml)
+# The interpreter of that torch's Triton, in which the tests run our kernels, fails on later versions of NumPy.
+VERSIONS_oldest += 'numpy<2.4'
 
 # The tests marked `gpu` have processes of their own, since the pretend device cannot be taken out again. They run on a
 # real GPU if there is one, and say why if they skip. Status 5 means that TESTS has no test of that kind.

@@ -154,7 +154,7 @@ class BlockRunner:
     def _key(self, block: Block, inputs: list[Tensor]) -> Hashable:
         """What a call must have in common with a recorded one. `None` if its rows do not enter in the graph."""
         guard = self._guard
-        if not guard.is_ready() or not PLAIN_TYPES.issuperset(map(type, inputs)):
+        if not guard.get_ready() or not PLAIN_TYPES.issuperset(map(type, inputs)):
             return None
         states = list(map(guard.state, inputs))
         rows = [state.owners for state in states if state.differentiable and not state.owners.free]

@@ -251,11 +251,12 @@ class CallGuard(TorchFunctionMode):
             self.stamp([tensor.grad_fn])
             self.tracer.recall(tensor)
 
-    def is_ready(self) -> bool:
-        """Whether the states are up to date, and calls make ordinary nodes."""
-        self.packs |= saved_tensor_hooks(False) is not None
-        is_plain = is_grad_enabled() and not is_transforming() and not self._made_without_gradients
-        return is_plain and self.tracer.is_tracing
+    def get_ready(self) -> bool:
+        """Bring the states up to date, and return whether calls make ordinary nodes."""
+        is_plain = is_grad_enabled() and not is_transforming() and self.tracer.is_tracing
+        if is_plain:
+            self._prepare(True, (), {})
+        return is_plain
 
     def note(self, tensor: Tensor) -> None:
         """Have the tracer know the owners of `tensor`, and of its node."""

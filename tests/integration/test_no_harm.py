@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pergrad import PerGradCallback
 from lightning_pergrad.factors import Outer
-from lightning_pergrad.output import formats
+from lightning_pergrad.output import formats, reporter
 from lightning_pergrad.run import window
 from lightning_pergrad.samples import details
 from lightning_pergrad.statistics import step_queue
@@ -216,13 +216,16 @@ def test_ddp_spawn():
 def test_memory_is_flat_over_5000_steps(monkeypatch):
     # The watched samples' histories fill up and are halved all at once. Long ones would swing by more than we allow.
     monkeypatch.setattr(details, "_VISITS", 4)
+    # The suspects are replaced by the clock. If that first happened late, tracemalloc would not see the old ones go.
+    monkeypatch.setattr(reporter, "_REST", 0)
+    monkeypatch.setattr(reporter, "_PAUSE", 0)
     sizes = {}
 
     def note(trainer, *_):
         if trainer.global_step in (1500, 4000, 5000):
             gc.collect()
             sizes[trainer.global_step] = len(gc.get_objects()), sum(type(x) is torch.Tensor for x in gc.get_objects())
-        if trainer.global_step == 4800:
+        if trainer.global_step == 4600:
             tracemalloc.start()
         elif trainer.global_step in (4900, 5000):
             gc.collect()
