@@ -39,6 +39,9 @@ from lightning_pergrad.samples.evidence import Reader
 from lightning_pergrad.statistics.measurement import Measurement
 from lightning_pergrad.statistics.ranks import Ranks
 
+#: A run's hook is on every optimizer, from the end of a measured batch until `step`, or until one has been seen.
+_HOOKS: dict["weakref.ref[Run]", RemovableHandle] = {}
+
 
 class Monitor(Queries):
     """Measures every step of a training loop, and writes what `PerGradCallback` would.
@@ -109,8 +112,6 @@ class Monitor(Queries):
         self._run = Run(
             model, settings, RunState(), to, ranks, Safeguard(strict), self._is_automatic, log_every_n_steps
         )
-        #: On every optimizer, from the end of a measured batch until `step`, or until one has been seen.
-        self._hook: RemovableHandle | None = None
         if skip is not None:
             self._run.skipper.last_chance = self._before_optimizer
         if (obstacle := wrappers.obstacle(model, self._is_automatic)) is not None:
@@ -158,14 +159,15 @@ class Monitor(Queries):
             self._run.end()
 
     def _hook_optimizers(self) -> None:
-        if self._hook is None:
+        if (run := weakref.ref(self._run)) not in _HOOKS:
             with own_hooks():
-                self._hook = register_optimizer_step_pre_hook(functools.partial(_inspect, weakref.ref(self._run)))
+                _HOOKS[run] = register_optimizer_step_pre_hook(functools.partial(_inspect, run))
 
     def _unhook(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-        self._hook = None
+        """Also for monitors that were dropped unclosed. A finalizer could run while an optimizer calls its hooks."""
+        for run in list(_HOOKS):
+            if run() in (self._run, None) and (hook := _HOOKS.pop(run, None)) is not None:
+                hook.remove()
 
     def watch(self, loss: Tensor) -> Tensor:
         """Name the batch's loss, and return it. Dividing or scaling it after this call is undone in the results."""

@@ -45,7 +45,7 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("every", [1, 4], ids=["measured", "not measured"])
 @pytest.mark.parametrize("clipping", ["norm", "value"])
 def test_a_step_that_is_not_finite_leaves_weights_and_batch_norm_alone(every, clipping, capsys):
-    (data, clean), net = batches(8, bad=4), network()
+    (data, clean), net, hooks = batches(8, bad=4), network(), set(_global_optimizer_pre_hooks)
     options = {"gradient_clip_val": 0.5, "gradient_clip_algorithm": clipping, "log_every_n_steps": 4}
     expected = run(Task(copy.deepcopy(net), adamw), clean, logger=False, **options)
     callback = PerGradCallback(skip="nonfinite", every_n_steps=every, strict=True)
@@ -55,7 +55,7 @@ def test_a_step_that_is_not_finite_leaves_weights_and_batch_norm_alone(every, cl
     assert "step 4 is skipped" in said
     assert "1 step was skipped" in said
     assert "Not finite since" not in said
-    assert not _global_optimizer_pre_hooks
+    assert set(_global_optimizer_pre_hooks) <= hooks
 
 
 @pytest.mark.parametrize("skip", ["nonfinite", "outliers"])

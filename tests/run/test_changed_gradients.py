@@ -1,5 +1,6 @@
 """The step is what the optimizer gets: whatever else reaches `.grad` is named."""
 
+import gc
 import warnings
 
 import pytest
@@ -55,6 +56,7 @@ def plain_loop(change, steps_first):
     net, (x, y, _) = network(), dataset(8).tensors
     # This optimizer adds its momentum to `.grad`.
     optimizer = torch.optim.SGD(net.parameters(), 0.0, 0.9, nesterov=True, foreach=True)
+    hooks = set(optimizers._global_optimizer_pre_hooks)
     with Monitor(net, strict=True, log_every_n_steps=1) as monitor:
         for number in range(3):
             optimizer.zero_grad()
@@ -66,7 +68,7 @@ def plain_loop(change, steps_first):
             for action in (optimizer.step, monitor.step)[:: 1 if steps_first else -1]:
                 action()
         assert not hooks_on(net)
-        assert not optimizers._global_optimizer_pre_hooks
+        assert set(optimizers._global_optimizer_pre_hooks) <= hooks
     return monitor.last, oracle.flat(oracle.per_example(net, batch, losses))
 
 
@@ -138,3 +140,15 @@ def test_a_hook_on_one_parameter_that_scales_anothers_gradient_is_named(factor):
     if factor == 1:
         assert_steps_match(task, steps)
     assert (steps[0].variance is None) == any("a hook works on .grad" in str(w.message) for w in said) == (factor != 1)
+
+
+def test_the_hooks_of_monitors_that_were_never_closed_do_not_pile_up():
+    net, (x, y, _), hooks = network(), dataset(8).tensors, set(optimizers._global_optimizer_pre_hooks)
+    for _ in range(2):
+        monitor = Monitor(net, strict=True)
+        with monitor.capture((x, y)):
+            monitor.watch(losses(net, x, y).mean()).backward()
+    assert len(set(optimizers._global_optimizer_pre_hooks) - hooks) == 2
+    gc.collect()
+    monitor.close()
+    assert set(optimizers._global_optimizer_pre_hooks) <= hooks
