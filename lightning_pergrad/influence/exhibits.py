@@ -10,7 +10,7 @@ from lightning_pergrad.base.aliases import Json, SampleId
 from lightning_pergrad.base.containers import map_batch, nodes_in
 from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.samples.columns import Columns
-from lightning_pergrad.samples.excerpts import KeptExample
+from lightning_pergrad.samples.excerpts import KeptExample, copy_to_host
 from lightning_pergrad.samples.passages import ByPosition
 from lightning_pergrad.samples.previews import Preview, PreviewContext, Seen
 
@@ -54,7 +54,7 @@ class Exhibits:
                     columns = self.context.usual.setdefault(path, Columns())
                     if not columns.is_full:
                         columns.add(node.detach().clone())
-        return [map_batch(_on_host, batch.example(position)) for position in positions]
+        return [map_batch(copy_to_host, batch.example(position)) for position in positions]
 
     def put(
         self, keys: dict[int, int], copies: list[Any], ids: Sequence[SampleId] | None, losses: ExampleLosses
@@ -107,7 +107,3 @@ def classes_of(losses: ExampleLosses) -> list[int | None] | None:
     return [
         int(label) if label >= 0 and label == int(label) else None for label in losses.labels.nan_to_num(-1).tolist()
     ]
-
-
-def _on_host(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

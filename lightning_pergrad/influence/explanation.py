@@ -13,6 +13,7 @@ from lightning_pergrad.backward.options import check_count
 from lightning_pergrad.base.aliases import Json, SampleId
 from lightning_pergrad.influence.exhibits import Exhibits
 from lightning_pergrad.influence.scores import ENDS, Pairs, Score
+from lightning_pergrad.samples.preview_data import as_cell
 
 #: Previews are sure to be kept for this many samples at each end of each score, for this many queries.
 SHOWN, SHOWN_QUERIES = 12, 256
@@ -132,7 +133,8 @@ class Explanation:
             raise ValueError(f"Query {query} has no gradient, as when its loss is 0, so no sample ranks above another.")
         columns, influence, similarity = self._ranked(query, k, by, sign)
         table = self._rows(columns.tolist(), influence, similarity)
-        return table.assign(preview=[_as_cell(self._exhibits.preview(column)) for column in columns.tolist()])
+        previews = map(self._exhibits.preview, columns.tolist())
+        return table.assign(preview=[None if preview is None else as_cell(preview) for preview in previews])
 
     def _rows(self, columns: Any, influence: Tensor, similarity: Tensor) -> pd.DataFrame:
         table = self._facts.iloc[columns].reset_index(drop=True)
@@ -214,13 +216,6 @@ def _records(table: pd.DataFrame) -> list[Json]:
     """With `None` for what is missing."""
     records: list[Json] = table.astype(object).where(table.notna(), None).to_dict("records")
     return records
-
-
-def _as_cell(preview: Json | None) -> str | None:
-    """Text, or a picture as a `data:` URL."""
-    if preview is None:
-        return None
-    return f"data:image/png;base64,{preview['png']}" if "png" in preview else str(preview["text"])
 
 
 def _most_helpful_first(table: pd.DataFrame) -> pd.DataFrame:

@@ -14,20 +14,10 @@ from lightning_pergrad.base.containers import is_plain_list, tensors_in
 from lightning_pergrad.batch import joined
 from lightning_pergrad.batch.clues import clues_of
 from lightning_pergrad.batch.description import Batch, BatchFormat, Form, describe
-from lightning_pergrad.batch.matching import (
-    Column,
-    are_arrays,
-    are_in_order,
-    columns_of,
-    content_id,
-    is_moved_or_mixed,
-    weight,
-)
+from lightning_pergrad.batch.matching import Column, are_arrays, are_in_order, columns_of, is_moved_or_mixed, weight
 from lightning_pergrad.batch.order_evidence import Clues
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.batch.reading import read_batch
-
-__all__ = ["MOVED", "Collate", "Collation", "check_order", "content_id"]
 
 Collate = Callable[[Any], Any]
 MOVED = "the collate_fn reorders its items, mixes them or changes them at random"

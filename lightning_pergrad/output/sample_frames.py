@@ -12,7 +12,7 @@ from lightning_pergrad.base.aliases import Json, SampleId
 from lightning_pergrad.output import formats
 from lightning_pergrad.output.cells import id_cell, read_id, text_cell
 from lightning_pergrad.samples.causes import with_ordinary_blank
-from lightning_pergrad.samples.preview_data import Album
+from lightning_pergrad.samples.preview_data import Album, as_cell
 
 #: The type of each column, in order. `base_index` is there only under a `Subset`, and `group` with groups.
 COLUMNS: dict[str, Any] = {
@@ -67,7 +67,7 @@ def with_preview_column(table: pd.DataFrame, details: Json, album: Album, brief:
     entries = [(outlier["sample"], outlier) for outlier in reversed(details["outliers"])] + list(details["samples"])
     previews = {sample: json.loads(album[sample]) for sample in album.keys() & table["sample"].tolist()}
     previews |= {sample: entry["preview"] for sample, entry in entries if entry.get("preview")}
-    texts = {key: f"data:image/png;base64,{x['png']}" if "png" in x else x["text"] for key, x in previews.items()}
+    texts = {key: as_cell(preview) for key, preview in previews.items()}
     if brief:
         texts |= {key: preview["brief"] for key, preview in previews.items() if preview.get("brief")}
     return table.assign(preview=pd.Series(map(texts.get, table["sample"].tolist()), table.index, object))

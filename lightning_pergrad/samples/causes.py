@@ -185,37 +185,36 @@ class Judge:
         # Classifiers memorise noise, so less is asked of their losses.
         least = 0.5 if (reference.labels >= 0).any() else 0.7
         self._noise_is_hard = bool(is_noisy.sum() >= 4 and np.quantile(ranks[is_noisy], 0.25) > least)
-        evidence = self._evidence(reference, oddness)[~(is_noisy & self._noise_is_hard)]
-        self._enough = np.append(-np.sort(-evidence), 0)[min(int(_LIFTED * len(errors)), len(evidence))]
-        codes = self._codes(reference, np.zeros(len(errors), bool))
+        evidence, is_noise = self._evidence(reference, oddness), is_noisy & self._noise_is_hard
+        others = evidence[~is_noise]
+        self._enough = np.append(-np.sort(-others), 0)[min(int(_LIFTED * len(errors)), len(others))]
+        codes = self._codes(reference, oddness, evidence, is_noise, np.zeros(len(errors), bool))
         shares = np.bincount(codes, minlength=len(CAUSES)) / max(len(codes), 1)
         shares[CAUSES.index("duplicate")] = 0.05  # Copies are sought later, and say nothing of either sample.
         self._floors = quantile(errors, np.clip(1 - _ROOM * shares, _LOWEST_FLOOR, _HIGHEST_FLOOR).tolist())
 
     @np.errstate(all="ignore")
     def __call__(self, samples: Means, has_copy: Array) -> Verdicts:
-        (oddness, is_noisy), codes = self._oddness(samples), self._codes(samples, has_copy)
-        errors, evidence = samples.errors, self._evidence(samples, oddness)
-        is_lifted = [is_noisy & self._noise_is_hard | np.isin(codes, _OF_TEXTS), evidence > self._enough]
+        errors, (oddness, is_noisy) = samples.errors, self._oddness(samples)
+        evidence, is_noise = self._evidence(samples, oddness), is_noisy & self._noise_is_hard
+        codes = self._codes(samples, oddness, evidence, is_noise, has_copy)
+        is_lifted = [is_noise | np.isin(codes, _OF_TEXTS), evidence > self._enough]
         lifts = np.select(is_lifted, [1, np.maximum(1, evidence / _GROSS)]) * self._lift
         scores = np.where(lifts, np.hypot(errors.clip(0), lifts), errors)
         # Those that are raised to a floor keep their order.
         floors = self._floors[codes] + 1e-3 * (1 + self._ranks(samples))
         return Verdicts(np.where(codes > 0, np.fmax(scores, floors), scores), codes, oddness)
 
-    def _codes(self, samples: Means, has_copy: Array) -> Array:
-        (oddness, is_noisy), groups = self._oddness(samples), self._classes.of(samples.labels)
-        evidence, (is_high, _, is_far, is_raised) = (
-            self._evidence(samples, oddness),
-            samples.errors > self._fences[:, groups],
-        )
+    def _codes(self, samples: Means, oddness: Array, evidence: Array, is_noise: Array, has_copy: Array) -> Array:
+        groups = self._classes.of(samples.labels)
+        is_high, _, is_far, is_raised = samples.errors > self._fences[:, groups]
         is_voted, is_outvoted = np.isfinite(samples.label_probs), samples.rival_probs > samples.label_probs
         is_mislabelled = self._odds_against_label(samples) > self._least_odds
         of_texts = self._texts(samples.texts, samples.preferences, is_raised)
         found = {
             **of_texts,
             "empty": samples.is_empty | of_texts["empty"],
-            "input": (oddness > _ODD) | (oddness > _SUSPECT) & (evidence > _ENOUGH) | is_noisy & self._noise_is_hard,
+            "input": (oddness > _ODD) | (oddness > _SUSPECT) & (evidence > _ENOUGH) | is_noise,
             "label": np.where(is_voted, is_mislabelled, is_far & self._supervised),
             "duplicate": has_copy,
             "hard": is_high & (is_outvoted | ~is_voted) | (samples.flags > 0) & (evidence > 0),

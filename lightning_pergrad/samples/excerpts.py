@@ -108,7 +108,7 @@ class Excerpt:
             return None
         if self._ragged is None:
             return rows.example(position)
-        return rows.example(position)._replace(data=map_batch(_copy_to_host, self._ragged.example(position)))
+        return rows.example(position)._replace(data=map_batch(copy_to_host, self._ragged.example(position)))
 
     def whole_fields(self) -> Iterator[tuple[Path, Span]]:
         """The tensors of a stacked batch that was kept whole, with its examples along their first dimension."""
@@ -215,7 +215,7 @@ def _versions(batch: Batch | None) -> list[int]:
     return [version_of(field.tensor) for field in fields if not field.tensor.is_inference()]
 
 
-def _copy_to_host(value: Any) -> Any:
+def copy_to_host(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 

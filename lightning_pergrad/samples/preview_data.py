@@ -40,3 +40,8 @@ def with_previews(details: Json, previews: Json) -> Json:
         entry = samples.get(sample, {"history": []})
         samples[sample] = entry | {"preview": entry.get("preview") or preview}
     return details | {"outliers": outliers, "samples": list(samples.items())}
+
+
+def as_cell(preview: Json) -> str:
+    """For a table: the text, or the picture as a `data:` URL."""
+    return f"data:image/png;base64,{preview['png']}" if "png" in preview else str(preview["text"])

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from lightning_pergrad import PerGradCallback
 from lightning_pergrad.base.containers import tensors_in
 from lightning_pergrad.batch.description import BatchFormat
-from lightning_pergrad.integration.collation import content_id
+from lightning_pergrad.batch.matching import content_id
 from lightning_pergrad.integration.loaders import tap
 from tests import oracle
 from tests.batch import forms
