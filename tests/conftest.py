@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from tests import pretend_cuda
 
-pytest.register_assert_rewrite("tests.oracle", "tests.training")
+pytest.register_assert_rewrite("tests.oracle", "tests.ranks", "tests.training")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 # Tests run side by side, and so do the processes that they start. Waiting threads would spin against each other.

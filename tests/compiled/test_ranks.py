@@ -1,32 +1,19 @@
 """Runs itself in two processes."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import torch
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 
 from lightning_pergrad.compiled import collector
 from tests.compiled.graphs import Backend
-from tests.integration.two_ranks import RANK, assert_global, shard, train
+from tests.integration.two_ranks import assert_global, shard, train
 from tests.oracle import Net
+from tests.ranks import RANK, assert_ranks_succeed
 from tests.training import Task, loader, network
 
 
 def test_ddp_and_fsdp2_are_measured_inside_their_graphs():
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "WORLD_SIZE": "2"}
-    shared |= {"PYTHONPATH": str(Path(__file__).parents[2]), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.compiled.test_ranks"]
-    ranks = [subprocess.Popen(command, env=os.environ | shared | {"LOCAL_RANK": str(rank)}) for rank in (0, 1)]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    assert_ranks_succeed(__name__, 300)
 
 
 class Sharded(Task):

@@ -6,13 +6,10 @@ The libraries are imported once, and the ranks are forked from there.
 import copy
 import functools
 import importlib.util
-import json
 import logging
 import os
 import sys
-import traceback
 from contextlib import nullcontext
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -28,6 +25,7 @@ from lightning_pergrad.huggingface import PerGradTrainerCallback
 from lightning_pergrad.statistics.measurement import coverage_of, table_of
 from tests import oracle
 from tests.integration import test_huggingface as hf
+from tests.ranks import run_scenarios
 from tests.training import Task, dataset, fit, loader, losses, network
 
 HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
@@ -293,22 +291,11 @@ def fsdp_under_transformers(version):
     assert ("FSDP", "FullyShardedDataParallel")[2 - version] in type(trainer.model_wrapped).__name__
 
 
-def run_rank(rank, names):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    dist.init_process_group("gloo")
-    root, results = Path.cwd(), {}
-    for name in names:
-        (root / name).mkdir(exist_ok=True)
-        os.chdir(root / name)
-        torch.manual_seed(0)
-        try:
-            SCENARIOS[name]()
-            results[name] = None
-        except (Exception, pytest.fail.Exception):
-            results[name] = traceback.format_exc()
+def run(name):
+    try:
+        SCENARIOS[name]()
+    finally:
         torch.nn.functional.linear = torch._C._nn.linear  # ZeRO-3 replaces it for good.
-        (root / f"rank{rank}.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
@@ -321,6 +308,8 @@ if __name__ == "__main__":
         deepspeed.get_accelerator().is_fp16_supported = lambda: True  # Where the CPU lacks it, torch emulates it.
     chosen = sys.argv[1:] or [name for name in SCENARIOS if HAS_DEEPSPEED or not name.startswith("deepspeed")]
     child = os.fork()
-    run_rank(0 if child else 1, chosen)
+    rank = 0 if child else 1
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    run_scenarios(run, chosen, rank)
     if child:
         os.waitpid(child, 0)

@@ -1,14 +1,10 @@
-import json
-import os
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from lightning_pergrad import PerGradCallback
 from tests.integration.two_ranks import SCENARIOS
+from tests.ranks import assert_scenario_passed, start_ranks
 from tests.training import Task, fit, loader
 
 
@@ -16,10 +12,7 @@ from tests.training import Task, fit, loader
 def folder(tmp_path_factory):
     """Starting processes is slow, so one pair runs every scenario."""
     folder = tmp_path_factory.mktemp("ranks")
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "WORLD_SIZE": "2"}
-    shared |= {"PYTHONPATH": str(Path(__file__).parents[2]), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.integration.two_ranks"]
-    ranks = [subprocess.Popen(command, cwd=folder, env=os.environ | shared | {"LOCAL_RANK": str(r)}) for r in (0, 1)]
+    ranks = start_ranks("tests.integration.two_ranks", folder)
     try:
         for rank in ranks:
             rank.wait(900)
@@ -31,9 +24,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_two_ranks(name, folder):
-    for rank in (0, 1):
-        if failure := json.loads((folder / f"rank{rank}.json").read_text()).get(name, "it hung, or never ran"):
-            pytest.fail(f"rank {rank}: {failure}", pytrace=False)
+    assert_scenario_passed(name, folder)
 
 
 def test_statistics_continue_on_another_number_of_ranks(folder):

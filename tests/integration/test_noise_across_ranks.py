@@ -1,10 +1,6 @@
 """The noise scale of coupled examples, and `skip`, with two processes."""
 
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_pergrad import Monitor
+from tests.ranks import RANK, assert_ranks_succeed
 from tests.run.test_noise import batch_norm, contrastive, train
 
 
@@ -49,7 +46,7 @@ def net_weights(net):
 
 
 def main(rank):
-    dist.init_process_group("gloo", init_method=f"file://{Path('store').resolve()}", rank=rank, world_size=2)
+    dist.init_process_group("gloo", rank=rank)
     torch.manual_seed(rank)
     net, loss, draw = batch_norm()
     (scale, _, _), truth = train(DistributedDataParallel(net), loss, ([draw(8)] for _ in range(250)))
@@ -66,14 +63,8 @@ def main(rank):
 
 
 def test_two_ranks():
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    ranks = [subprocess.Popen([sys.executable, __file__, str(rank)], env=env) for rank in range(2)]
-    try:
-        assert [process.wait(600) for process in ranks] == [0, 0]
-    finally:
-        for process in ranks:
-            process.kill()
+    assert_ranks_succeed(__name__, 600)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(RANK)

@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import subprocess
@@ -10,6 +9,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 pytest.importorskip("accelerate")
 from tests.integration.sharded import HAS_DEEPSPEED, SCENARIOS
+from tests.ranks import assert_scenario_passed
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +32,4 @@ def folder(tmp_path_factory):
 def test_sharded(name, folder):
     if name.startswith("deepspeed") and not HAS_DEEPSPEED:
         pytest.skip("needs deepspeed, which `make test-deepspeed` installs")
-    for rank in (0, 1):
-        if failure := json.loads((folder / f"rank{rank}.json").read_text()).get(name, "it hung, or never ran"):
-            pytest.fail(f"rank {rank}: {failure}", pytrace=False)
+    assert_scenario_passed(name, folder)

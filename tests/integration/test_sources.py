@@ -3,8 +3,6 @@
 import os
 import pickle
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +24,7 @@ from lightning_pergrad.output.group_frames import tag_names
 from tests import oracle
 from tests.batch.forms import Frozen
 from tests.compiled.graphs import Backend
+from tests.ranks import RANK, assert_ranks_succeed
 from tests.training import scalars, trainer
 
 NAMES = ["web", "code", "books"]
@@ -296,7 +295,7 @@ def test_causes_are_judged_within_a_group():
 
 
 def on_a_rank(rank):
-    dist.init_process_group("gloo", init_method=f"file://{Path('store').resolve()}", rank=rank, world_size=2)
+    dist.init_process_group("gloo", rank=rank)
     net = small_net()
     model = DistributedDataParallel(net)
     with Monitor(model, group=lambda batch: [rank] * len(batch), strict=True) as monitor:  # Each sees one source.
@@ -310,14 +309,8 @@ def on_a_rank(rank):
 
 
 def test_two_ranks_add_up_their_groups():
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    ranks = [subprocess.Popen([sys.executable, __file__, str(rank)], env=env) for rank in range(2)]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    assert_ranks_succeed(__name__, 300)
 
 
 if __name__ == "__main__":
-    on_a_rank(int(sys.argv[1]))
+    on_a_rank(RANK)

@@ -2,13 +2,10 @@
 
 import contextlib
 import copy
-import json
 import logging
-import os
 import pickle
 import shutil
 import sys
-import traceback
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -38,10 +35,10 @@ from tests.influence import test_scores as scored
 from tests.influence.test_explain import Module as Explained
 from tests.integration.test_no_harm import Plain
 from tests.integration.test_settings import Manual, uneven
+from tests.ranks import RANK, run_scenarios
 from tests.tables import csv_rows
 from tests.training import Steps, Task, dataset, fit, loader, losses, network, scalars, trainer
 
-RANK = int(os.environ.get("LOCAL_RANK", 0))
 SCENARIOS = {}
 
 
@@ -378,16 +375,4 @@ def fabric():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.getLogger("lightning").setLevel(logging.ERROR)
-    dist.init_process_group("gloo", rank=RANK)
-    root, results = Path.cwd(), {}
-    for name in sys.argv[1:] or SCENARIOS:
-        (root / name).mkdir(exist_ok=True)
-        os.chdir(root / name)
-        torch.manual_seed(0)
-        try:
-            SCENARIOS[name]()
-            results[name] = None
-        except Exception:
-            results[name] = traceback.format_exc()
-        (root / f"rank{RANK}.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    run_scenarios(lambda name: SCENARIOS[name](), sys.argv[1:] or SCENARIOS, RANK)
