@@ -15,6 +15,7 @@ from lightning_pergrad.batch import joined
 from lightning_pergrad.batch.clues import clues_of
 from lightning_pergrad.batch.description import Batch, BatchFormat, Form, describe
 from lightning_pergrad.batch.matching import Column, are_arrays, are_in_order, columns_of, is_moved_or_mixed, weight
+from lightning_pergrad.batch.matching import content_id as content_id  # The manual has users import it from here.
 from lightning_pergrad.batch.order_evidence import Clues
 from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.batch.reading import read_batch

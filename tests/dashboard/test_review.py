@@ -87,7 +87,6 @@ def test_keys_mark_a_long_gallery_to_its_end_and_the_marks_go_to_another_address
     expect(load(tab, "downloaded.csv")).to_contain_text("Loaded 110 marks")
     tab.button("Suspect label 130").click()
     expect(tab(f".samples {CHOSEN}")).to_have_attribute("data-sample", "110")
-    expect(tab(".detail h2")).to_have_text("Sample 110")  # The keys work once their buttons are shown.
     tab.page.keyboard.type("d" * 20 + "kk")
     expect(tab(".keys")).to_contain_text("No sample follows")
     assert [action for _, action, *_ in downloaded(tab, tab.button("Download marks"))[1:]] == (

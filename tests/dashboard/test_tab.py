@@ -415,9 +415,13 @@ def test_marks_by_mouse_and_keys_survive_a_reload_and_download(tab, logs):
     faulty(logs / "marks", ["cat", "dog", "fox"])
     faulty(logs / "unmarked")
     before = {path: path.read_bytes() for path in (logs / "marks/pergrad").iterdir()}
+    held = []
+    tab.page.route("**/pergrad/sample?*", lambda route: held.append(route), times=1)
     tab.visit("marks", view="samples")
     tab(".samples .tile").first.click()
-    tab.page.keyboard.type("rdk")  # Faster than each next sample loads.
+    tab.page.keyboard.type("rdk")  # Before any sample's card has loaded.
+    expect(tab.button("Marked 3")).to_be_visible()
+    held.pop().continue_()
     expect(tab(".detail h2")).to_have_text("Sample 20")
     tab.button("Drop").click()
     tab("[data-sample='40']").click()

@@ -1,6 +1,6 @@
 // Explained predictions: each query beside the training samples that taught it and those that hurt it.
 
-import { Marking, known } from "./marking.js";
+import { Marking, known, useMarkingKeys } from "./marking.js";
 import { areSaved, download, marksOf } from "./marks.js";
 import { Preview, Thumbnail } from "./previews.js";
 import { Labels, labelName } from "./sample.js";
@@ -95,6 +95,7 @@ function Query({ query, names }) {
 }
 
 function Teacher({ row, review, marks }) {
+  useMarkingKeys(marks && review, row);
   const facts = [`similarity ${number(row.similarity)}`, `influence ${number(row.influence)}`];
   const isAudited = marks && review.run.files.includes("samples.csv");
   return html`

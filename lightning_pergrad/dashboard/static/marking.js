@@ -28,11 +28,29 @@ function moveOn() {
   else last = state.sample;
 }
 
-/** The buttons mark the sample that is shown. A key marks the chosen one, which may not have loaded yet, and moves on. */
-export function Marking({ row, sample, review: { run, marks, names, classes, listed }, relabels }) {
+/** Under a `review`, a key marks the chosen sample and moves on. It does not wait for the card, whose row is `shown`. */
+export function useMarkingKeys(review, shown) {
+  useKeys((event) => {
+    if (!review) return;
+    const { run, marks, listed } = review;
+    const action = KEYS[event.key.toLowerCase()];
+    const chosen = shown?.sample === state.sample ? shown : listed.get(state.sample);
+    if (action === undefined || !chosen || event.repeat || (action && last === state.sample)) return;
+    event.preventDefault();
+    resumeKeys();
+    const label = action === "relabel" ? (marks.get(chosen.sample)?.label ?? rival(chosen)) : null;
+    if (action === "relabel" && label === null) return document.querySelector(".marking :is(select, input)")?.focus();
+    mark(run, [{ ...chosen, action, label }]);
+    if (action) moveOn();
+  });
+}
+
+/** The buttons mark the sample that is shown. */
+export function Marking({ row, sample, review: { run, marks, names, classes }, relabels }) {
   const { action, label } = marks.get(sample) ?? {};
   const picker = useRef();
   const [refused, refuse] = useState(null);
+  const shown = `${sample} ${action} ${label}`;
   const set = (chosen, action, label = null) => (refuse(null), mark(run, [{ ...chosen, action, label }]));
 
   /** To the class in the picker, or else to the model's. Returns whether there was one. */
@@ -40,23 +58,11 @@ export function Marking({ row, sample, review: { run, marks, names, classes, lis
     const { value = "", validity } = picker.current ?? {};
     const wanted = value === "" ? rival(row) : Number(value);
     const isInvalid = validity?.valid === false;
-    if (isInvalid) refuse(sample);
+    if (isInvalid) refuse(shown);
     if (isInvalid || wanted === null) picker.current?.focus();
     else set(row, "relabel", wanted);
     return !isInvalid && wanted !== null;
   };
-
-  useKeys((event) => {
-    const action = KEYS[event.key.toLowerCase()];
-    const chosen = sample === state.sample ? row : listed.get(state.sample);
-    if (action === undefined || !chosen || event.repeat || (action && last === state.sample)) return;
-    event.preventDefault();
-    resumeKeys();
-    const label = marks.get(chosen.sample)?.label ?? rival(chosen);
-    if (action === "relabel" && label === null) return picker.current?.focus();
-    set(chosen, action, action === "relabel" ? label : null);
-    if (action) moveOn();
-  });
 
   const button = (kind, title, act) =>
     html`<button class="action ${kind}" disabled=${!row} aria-pressed=${action === kind} aria-keyshortcuts=${title[0]} onClick=${act}>${title}</button>`;
@@ -71,14 +77,14 @@ export function Marking({ row, sample, review: { run, marks, names, classes, lis
   const properties = { ref: picker, "aria-label": "New label", disabled: !row, onChange: ({ target }) => target.value !== "" && relabel(), onKeyDown: leave };
   const choices = names
     ? html`<select ...${properties} value=${label ?? ""}><option value="" disabled>as…</option>${names.map((name, at) => html`<option value=${at}>${name}</option>`)}</select>`
-    : html`<input ...${properties} key="${sample} ${action} ${label}" type="number" min="0" max=${classes ? classes - 1 : 2 ** 31} step="1" placeholder="as…" defaultValue=${label ?? ""} />`;
+    : html`<input ...${properties} key=${shown} type="number" min="0" max=${classes ? classes - 1 : 2 ** 31} step="1" placeholder="as…" defaultValue=${label ?? ""} />`;
   const keys = html`<kbd>K</kbd> <kbd>D</kbd> ${relabels && html`<kbd>R</kbd> `}mark and move on`;
   return html`
     <div class="marking">
       ${button("keep", "Keep", () => set(row, "keep"))}${button("drop", "Drop", () => set(row, "drop"))}
       ${relabels && html`${button("relabel", "Relabel", relabel)}${choices}`}
     </div>
-    ${refused === sample && html`<p class="caution" role="alert">That is no class of this run. Type a whole number from 0${classes > 0 && ` to ${whole(classes - 1)}`}.</p>`}
+    ${refused === shown && html`<p class="caution" role="alert">That is no class of this run. Type a whole number from 0${classes > 0 && ` to ${whole(classes - 1)}`}.</p>`}
     <p class="note keys">
       ${last === sample ? "No sample follows in this list" : keys} · <kbd>U</kbd>${" "}
       <button class="link" disabled=${!action} onClick=${() => (resumeKeys(), set({ sample }, null))}>Unmark</button>

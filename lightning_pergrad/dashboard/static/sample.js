@@ -1,7 +1,7 @@
 // The chosen sample: what it looks like, its mark, its neighbours, and its history.
 
 import { Chart, Legend } from "./charts.js";
-import { Marking, known, rival } from "./marking.js";
+import { Marking, known, rival, useMarkingKeys } from "./marking.js";
 import { Preview, Thumbnail, isWide, whyNoPreview } from "./previews.js";
 import { ask, useAnswer } from "./server.js";
 import { go, state } from "./state.js";
@@ -28,6 +28,7 @@ export function Mark({ sample, review: { marks, names } }) {
 
 export function Sample({ subject, review, summary }) {
   const answer = useAnswer("sample", { run: subject.run }, { id: state.sample });
+  useMarkingKeys(review, answer.value?.row);
   if (!answer.value) return html`<${Waiting} answer=${answer} />`;
   const { sample, row, preview, similar, layers, flags } = answer.value;
   if (!row && !preview && !flags.length) return html`<${Card} title="Sample ${sample}" kind="detail" about="This run's table does not have it." />`;
