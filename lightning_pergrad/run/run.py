@@ -285,8 +285,8 @@ class Run:
         self._window.listen_until_used(self._selection.trained_by([optimizer]))
 
     def stop_awaiting(self) -> None:
-        self._window.stop_listening()
-        if self._window.has_late_passes:
+        if self._window.stop_listening():
+            self.steps.doubt_last(Reason(Cause.LATE_PASS))
             self.safeguard.warn(f"the variance is not measured: {Reason(Cause.LATE_PASS)}.", "late pass")
 
     def collect(self, optimizer: Optimizer | None, index: int | None) -> None:

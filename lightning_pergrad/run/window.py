@@ -81,7 +81,7 @@ class AccumulationWindow:
         self._continuous, self._tensors, self._has_flat_shards = continuous, dict[str, Tensor](), False
         self._listener = StrayPasses()
         #: Whether a pass has come after a step was taken from here, but before the optimizer had read `.grad`.
-        self.has_late_passes = False
+        self._has_late_passes = False
         self.clear()
 
     def clear(self) -> None:
@@ -174,8 +174,11 @@ class AccumulationWindow:
         if tensors and not self._has_flat_shards:
             self._listener.listen([next(iter(tensors.values())), next(reversed(list(tensors.values())))])
 
-    def stop_listening(self) -> None:
-        self.has_late_passes |= self._listener.stop()
+    def stop_listening(self) -> bool:
+        """Whether the first late pass has come. The steps that follow one are entered without a variance."""
+        is_first = self._listener.stop() and not self._has_late_passes
+        self._has_late_passes |= is_first
+        return is_first
 
     def take(self, tensors: dict[str, Tensor], layers: Layers, ledger: Ledger) -> StepEntry:
         """Enter all that is known about these parameters, which an optimizer is about to use or has just used."""
@@ -184,7 +187,7 @@ class AccumulationWindow:
             self.inspect(tensors)
         batches = tuple(filter(None, [micro.take(tensors, is_all, ledger) for micro in self.pending]))
         totals, strays, first = self._totals or GradNorms.of({}), self._strays, self._first
-        latest, has_stray_pass = self._latest, self._has_stray_pass or self.has_late_passes
+        latest, has_stray_pass = self._latest, self._has_stray_pass or self._has_late_passes
         self._latest, self._is_inspected, self._has_stray_pass = None, False, False
         if is_all:
             self._marks, self._totals, self._strays, self._first = {}, None, [], None

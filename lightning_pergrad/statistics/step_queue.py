@@ -53,6 +53,8 @@ class StepQueue:
         self._last: Measurement | None = None
         self._by_optimizer: dict[int, Measurement] = {}
         self._unreported, self._is_averaged = 0, True
+        #: The device and the dtype of the latest measurement.
+        self._kind = torch.device("cpu"), torch.float32
 
     @property
     def last(self) -> Measurement | None:
@@ -77,7 +79,7 @@ class StepQueue:
         self._unreported += 1
         batches = [batch for entry in commit.entries.values() for batch in entry.batches]
         is_double = any(batch.spans["sq_norms"].page.values.dtype == torch.float64 for batch in batches)
-        dtype = torch.float64 if is_double else torch.float32
+        self._kind = device, dtype = device, torch.float64 if is_double else torch.float32
         if self._ranks.count > 1:
             job = functools.partial(self._exchange, commit, self.ledger.send(), device, dtype)
             self._exchanges.append(self._ranks.submit(job))
@@ -90,20 +92,31 @@ class StepQueue:
                 join = functools.partial(_join_alone, commit, key)
                 self._last = self._by_optimizer[key[0]] = LocalMeasurement(commit.step, entry, join, device, dtype)
 
+    def doubt_last(self, why: Reason) -> None:
+        """The step that was added last turns out to have no variance. This waits for the device and the ranks."""
+        self._join()
+        if self._joined:
+            step = self._joined[-1] = self._joined[-1]._replace(doubt=why)
+            self._last = self._by_optimizer[step.optimizer] = Measurement(step._replace(own=None), *self._kind)
+
     def drain(self, timeout: float | None = None) -> list[StepTable]:
         """The steps since the last call. A rank that must stop alone gives the others a `timeout`."""
-        self._receive(timeout)
-        joined, local, tables = self._joined, self._local, []
-        self._joined, self._local = [], []
+        self._join(timeout)
+        joined, self._joined, tables = self._joined, [], []
         with self._safeguard(MEASURE):
-            if local:
-                self.ledger.send()
-            joined += [_join_alone(commit, key) for commit in local for key in commit.entries]
             joined = [step for step in joined if any(row.sizes for row in step.rows)]
             joined.sort(key=lambda step: step.optimizer)
             for _, alike in itertools.groupby(joined, lambda step: (step.optimizer, step.layers)):
                 tables.append(build_table(list(alike)))
         return tables
+
+    def _join(self, timeout: float | None = None) -> None:
+        self._receive(timeout)
+        local, self._local = self._local, []
+        with self._safeguard(MEASURE):
+            if local:
+                self.ledger.send()
+            self._joined += [_join_alone(commit, key) for commit in local for key in commit.entries]
 
     def _receive(self, timeout: float | None = None) -> None:
         while self._exchanges:

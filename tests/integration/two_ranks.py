@@ -100,6 +100,18 @@ def ddp_with_unused_parameters():
 
 
 @scenario
+def a_pass_in_the_hook_before_the_step_is_named_on_that_step():
+    class Late(Task):
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step == 1:
+                losses(self.net, *self.batches[1][-1]).mean().backward()
+
+    with pytest.warns(UserWarning, match="further backward pass"):
+        steps = train(Late(), loader(48))
+    assert [steps[step].variance is None for step in (0, 1)] == [False, True]
+
+
+@scenario
 def ddp_with_manual_optimization():
     task = Manual()
     assert_global(task, train(task, unequal(), use_distributed_sampler=False))

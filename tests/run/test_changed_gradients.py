@@ -99,6 +99,21 @@ def test_a_pass_in_a_modules_hook_is_named_and_has_no_gradient_norm(hook):
     assert not hooks_on(task)
 
 
+def test_the_first_step_with_a_pass_after_ours_has_no_variance_either():
+    class Late(Task):
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step == 1:
+                again(self.net, *self.batches[1][-1][:2])
+
+    task = Late()
+    with pytest.warns(UserWarning, match="further backward pass"):
+        steps = fit(task)
+    assert steps[0].variance is not None
+    assert steps[1].variance is None
+    oracle.assert_close(steps[1].norms, task.expected(1)[0], 1e-4)
+    assert list(scalars("pergrad/grad_norm")) == list(scalars("pergrad/variance")) == [0]
+
+
 def test_a_hook_that_only_looks_changes_nothing():
     class Looking(Task):
         def on_before_optimizer_step(self, optimizer):
