@@ -86,9 +86,8 @@ class Exhibits:
         seen, example, preview = self.items[key]
         if example is None:
             return preview
-        labels, losses, norms = (each if each is None else each.tolist() for each in example.positions)
-        norms = norms if shades is None else shades.tolist()
-        seen = seen._replace(positions=seen.positions._replace(labels=labels, losses=losses, norms=norms))
+        positions = example.by_position(seen.positions.classes)
+        seen = seen._replace(positions=positions if shades is None else positions._replace(norms=shades.tolist()))
         shown = self._preview(example.data) if callable(self._preview) else None
         return Preview.of(example.data, shown, self.context, seen).stored()
 

@@ -30,7 +30,7 @@ from lightning_pergrad.influence.explanation import Explanation
 from lightning_pergrad.influence.gradients import GradientReader, ReadyBatch, left_alone
 from lightning_pergrad.influence.peers import Peers
 from lightning_pergrad.influence.scoring import Scorer
-from lightning_pergrad.integration.identity import through_hooks
+from lightning_pergrad.integration.batch_hooks import through_hooks
 from lightning_pergrad.integration.outlines import base_indices
 from lightning_pergrad.integration.rereading import Rereader
 from lightning_pergrad.integration.row_names import LOST, RowNames

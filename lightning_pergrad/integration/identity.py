@@ -1,33 +1,23 @@
 """Following samples from a Trainer's loaders, through its batch hooks, to the examples that training sees."""
 
-import contextlib
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-
-import numpy as np
 
 from lightning_pergrad.base.containers import Path, snapshot
 from lightning_pergrad.base.containment import IDENTIFY, Safeguard
 from lightning_pergrad.base.library_internals import combined_loader
 from lightning_pergrad.base.shadows import Shadow
-from lightning_pergrad.batch.description import Batch, BatchFormat
-from lightning_pergrad.batch.matching import content_id
-from lightning_pergrad.batch.origin import Origin, UnknownIds
-from lightning_pergrad.batch.reading import read_batch
+from lightning_pergrad.batch.description import BatchFormat
+from lightning_pergrad.batch.origin import Origin
 from lightning_pergrad.compiled.client import GraphHistory
-from lightning_pergrad.compiled.lookout import Lookout
+from lightning_pergrad.integration.batch_hooks import HookedBatch
 from lightning_pergrad.integration.loaders import RUNNING, Tapped, tap, why_untapped
 from lightning_pergrad.samples.evidence import Reader
-from lightning_pergrad.tracing.layout import FREE
-from lightning_pergrad.tracing.owners import NOBODY
-from lightning_pergrad.tracing.tracer import Tracer
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _KNOWN_CODE = ("lightning.", "pytorch_lightning.", "lightning_pergrad.integration.")
 _AS_ONE = "with examples= or after a hook, the batches of the loaders cannot be told apart"
-_HOOKED = "a batch hook mixes the examples, or makes them anew outside of torch"
 
 
 class SampleIdTracker:
@@ -42,10 +32,9 @@ class SampleIdTracker:
     ) -> None:
         self._trainer, self._format, self._safeguard, self._is_due = trainer, format, safeguard, is_due
         self._callback = callback
-        self._tracer: Tracer | None = None
         self._graphs = GraphHistory()
         self._hooks: tuple[list[Any], bool] = [], False
-        self._arrival: Callable[[Any], Origin] | None = None
+        self._arrival: Origin | HookedBatch | None = None
         self._shadows = [
             Shadow(trainer.strategy, "process_dataloader", self._process_loader, self._fail),
             Shadow(trainer.precision_plugin, "convert_input", self._convert_batch, self._fail),
@@ -70,11 +59,10 @@ class SampleIdTracker:
     def _convert_batch(self, convert: Callable[[Any], Any], batch: Any) -> Any:
         self.forget()
         if self._trainer.training and batch is not None and self._is_due():
-            origin = self.delivered(batch)
+            self._arrival = self.delivered(batch)
             if self._has_hooks():
-                self._follow(batch, origin)
-            else:
-                self._arrival = lambda _: origin
+                self._arrival = HookedBatch(self._arrival, self._format)
+                self._arrival.start(batch, self._graphs)
         return convert(batch)
 
     def delivered(self, batch: Any) -> Origin:
@@ -106,48 +94,18 @@ class SampleIdTracker:
             self._hooks = methods, not all(str(getattr(m, "__module__", "")).startswith(_KNOWN_CODE) for m in methods)
         return self._hooks[1]
 
-    def _follow(self, batch: Any, origin: Origin) -> None:
-        """Trace the hooks, which may sort, filter or mix the examples."""
-        unknown = origin.changed(_HOOKED)
-        self._arrival = lambda _: unknown
-        if not (self._format.identifies or origin.columns or origin.ids):
-            return
-        try:
-            dim = (origin.parts[0][1] if origin.parts else origin).dim
-            before = read_batch(batch, dataclasses.replace(self._format, dim=dim), None, origin)
-            known = origin.by_example(before)
-        except Exception as error:  # It may be the hooks that make the batch readable.
-            unknown = origin.changed(str(error) if isinstance(error, UnknownIds) else _HOOKED)
-            return
-        tracer = Tracer(before.size)
-        for field in before.fields:
-            tracer.anchor(*field)
-
-        def arrive(batch: Any) -> Origin:
-            with contextlib.suppress(ValueError):
-                if (sources := _sources(before, read_batch(batch, self._format, None, unknown), tracer)) is not None:
-                    return _moved(unknown, known.taken(sources), self._format.dim)
-            return unknown
-
-        self._arrival = arrive
-        self._tracer = tracer
-        self._lookout = Lookout(self._graphs, tracer.fail)  # A compiled hook then tells the tracer what it does.
-        self._lookout.start()
-        tracer.start()
-
     def forget(self) -> None:
         """Stop following a batch that did not reach the training step."""
-        tracer, self._tracer, self._arrival = self._tracer, None, None
-        if tracer is not None:
-            tracer.close()
-            self._lookout.close()
+        arrival, self._arrival = self._arrival, None
+        if isinstance(arrival, HookedBatch):
+            arrival.close()
 
     def origin(self, batch: Any) -> Origin | None:
         """That of the batch, now that the hooks are done with it."""
         arrival = self._arrival
         self.forget()
         with self._safeguard(IDENTIFY):
-            return None if arrival is None else arrival(batch)
+            return arrival.origin(batch) if isinstance(arrival, HookedBatch) else arrival
         return None
 
     def datasets(self) -> list[Any]:
@@ -187,47 +145,3 @@ def _paired(tree: Any, batch: Any, loaders: list[Any], path: Path = ()) -> Itera
         return
     for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
         yield from _paired(branch, batch[key], loaders, (*path, key))
-
-
-def _sources(before: Batch, after: Batch, tracer: Tracer) -> Sequence[int] | None:
-    """Each example's largest tensor must be traced to one delivered example, and no other may tell another story."""
-    if not after.fields:
-        is_unchanged = not before.fields and content_id(before.data) == content_id(after.data)
-        return range(after.size) if is_unchanged else None
-    sources = np.full(after.size, NOBODY)
-    for field in sorted(after.fields, key=lambda field: -field.tensor.numel()):
-        known, shape = tracer.labels[field.tensor], field.tensor.shape
-        if 0 in shape:
-            continue
-        traced = tracer.labels.owners(field.tensor)
-        mine, theirs = np.broadcast_arrays(field.owners.expanded(shape), traced.expanded(shape))
-        if known.coupled or traced.shared or (known.layout == FREE and (sources[mine[mine >= 0]] < 0).any()):
-            return None
-        mine, theirs = (ids[(mine >= 0) & (theirs >= 0)] for ids in (mine, theirs))
-        sources[mine] = np.where(sources[mine] < 0, theirs, sources[mine])
-        if (sources[mine] != theirs).any():
-            return None
-    return list(sources.tolist()) if tracer.error is None and (sources >= 0).all() else None
-
-
-def through_hooks(hooks: Callable[[Any], Any], batch: Any, origin: Origin, format: BatchFormat) -> tuple[Any, Origin]:
-    """Outside a Trainer: the batch after the `hooks`, and its origin as far as its examples could be followed."""
-    unknown = origin.changed(_HOOKED)
-    try:
-        before = read_batch(batch, dataclasses.replace(format, dim=origin.dim), None, origin)
-        known = origin.by_example(before)
-    except (UnknownIds, ValueError) as error:
-        return hooks(batch), origin.changed(str(error) if isinstance(error, UnknownIds) else _HOOKED)
-    with contextlib.closing(Tracer(before.size)) as tracer:
-        for field in before.fields:
-            tracer.anchor(*field)
-        tracer.start()
-        batch = hooks(batch)
-    if (sources := _sources(before, read_batch(batch, format, None, unknown), tracer)) is None:
-        return batch, unknown
-    return batch, _moved(unknown, known.taken(sources), format.dim)
-
-
-def _moved(unknown: Origin, moved: Origin, dim: int) -> Origin:
-    kept = {name: getattr(moved, name) for name in ("ids", "columns", "prints", "is_confirmed")}
-    return dataclasses.replace(unknown, dim=dim, **kept)

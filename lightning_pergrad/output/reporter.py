@@ -172,12 +172,13 @@ class Reporter:
         details: SampleDetails,
         album: Album,
         illustrate: Callable[[Ranking], None],
-        final: bool,
+        final: listed.Audit | None,
     ) -> None:
         """Replace the sample table, the details and the previews, if they are due.
 
         Args:
             illustrate: Adds a running fit's suspects to the `album`.
+            final: What the table shows, if the fit has ended.
         """
         folder, started = self.folder, time.monotonic()
         if folder is None or not self._status:
@@ -189,12 +190,12 @@ class Reporter:
             return
         step = max(status["step"] for status in self._status.values())
         try:
-            ranking = samples.rank(listed.FINAL if final else min(max(step, _FEWEST), _MOST), compare=final)
+            ranking = final.ranking if final else samples.rank(min(max(step, _FEWEST), _MOST))
             if ranking.total:
                 sample_frames.write_table(folder / formats.SAMPLES, sample_frames.frame(ranking.columns))
             if not final:
                 illustrate(ranking)
-            self._about_table = _about_samples(samples, ranking, final)
+            self._about_table = _about_samples(final or listed.Audit(ranking, {}))
             self._write_details(folder, details, album)
         finally:
             self._next_rewrite = started + max(_PAUSE, _REST * (time.monotonic() - started))
@@ -231,14 +232,15 @@ def _status(interval: Interval) -> Json:
     return status | {"no_variance": facts.no_variance and str(facts.no_variance)} | facts.coverage.stored()
 
 
-def _about_samples(samples: SampleTable, ranking: Ranking, final: bool) -> Json:
-    """The table's most telling rows, and its summary. Similar samples are sought only for the `final` one."""
+def _about_samples(found: listed.Audit) -> Json:
+    """The table's most telling rows, and its summary."""
+    ranking = found.ranking
     audit = {
         "samples": ranking.total,
         "basis": ranking.basis,
         "causes": ranking.counts,
         "by_cause": ranking.by_cause(),
-        "similar": list(listed.similar(samples, ranking).items()) if final else [],
+        "similar": list(found.similar.items()),
         "classes": 1 + max(int(ranking.columns[name].max(initial=-1)) for name in ("label", "suggested_label")),
         "compared": ranking.compared,
     }

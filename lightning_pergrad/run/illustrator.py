@@ -10,7 +10,7 @@ from lightning_pergrad.base.containment import PREVIEW, Safeguard
 from lightning_pergrad.output import formats
 from lightning_pergrad.run.state import RunState
 from lightning_pergrad.samples import listed
-from lightning_pergrad.samples.details import Evidence
+from lightning_pergrad.samples.details import Evidence, SampleDetails
 from lightning_pergrad.samples.evidence import Examiner, Reader
 from lightning_pergrad.samples.preview_data import Album
 from lightning_pergrad.samples.ranking import Ranking
@@ -35,13 +35,13 @@ class Illustrator:
             lacking = [sample for sample in listed.suspects(ranking) if sample not in album]
             _fill(album, itertools.islice(self._examiner.draw(lacking), _AT_A_TIME), min(_SECONDS))
 
-    def finish(self, state: RunState, alone: bool, reader: Reader | None) -> None:
+    def finish(self, state: RunState, audit: listed.Audit | None, alone: bool, reader: Reader | None) -> None:
         """Draw from rank 0's shelf, then from the other ranks', then from the dataset. Collective, unless `alone`."""
         if self._examiner.store is None:
             return
         album, rounds = state.album, (list[SampleId](), list[SampleId]())
         with self._safeguard(PREVIEW):
-            rounds = _wanted(state)
+            rounds = _wanted(state.details, audit) if audit else rounds
         if alone:  # The user is waiting for the fit to stop.
             with self._safeguard(PREVIEW):
                 _fill(album, self._examiner.draw(rounds[0]), min(_SECONDS))
@@ -67,13 +67,13 @@ class Illustrator:
                 _fill(album, ((sample, json.loads(text)) for sample, text in theirs.items()), seconds)
 
 
-def _wanted(state: RunState) -> tuple[list[SampleId], list[SampleId]]:
-    """The listed samples with their neighbours, and the others of a small run. Only rank 0 has any."""
-    if not len(state.samples):
+def _wanted(details: SampleDetails, audit: listed.Audit) -> tuple[list[SampleId], list[SampleId]]:
+    """The listed samples with their neighbours, and the others of a small run."""
+    ranking = audit.ranking
+    if not ranking.total:
         return [], []
-    ranking = state.samples.rank(listed.FINAL, compare=True)
-    nearest = [other for each in listed.similar(state.samples, ranking).values() for other, _ in each]
-    first = dict.fromkeys([*state.details.samples, *listed.listed(ranking), *nearest])
+    nearest = [other for each in audit.similar.values() for other, _ in each]
+    first = dict.fromkeys([*details.samples, *listed.listed(ranking), *nearest])
     others = ranking.ids if ranking.total <= _SMALL_RUN else []
     return list(first), [sample for sample in others if sample not in first]
 

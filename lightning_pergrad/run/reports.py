@@ -21,6 +21,7 @@ from lightning_pergrad.output.reporter import Destinations, Reporter
 from lightning_pergrad.run.illustrator import Illustrator
 from lightning_pergrad.run.settings import Settings
 from lightning_pergrad.run.state import RunState
+from lightning_pergrad.samples import listed
 from lightning_pergrad.samples.admission import DatasetOutline, IdChange
 from lightning_pergrad.samples.details import Backlog, SampleDetails
 from lightning_pergrad.samples.evidence import Examiner, RankEvidence, Reader
@@ -28,7 +29,6 @@ from lightning_pergrad.samples.index import as_array
 from lightning_pergrad.samples.passages import Decoder
 from lightning_pergrad.samples.preview_data import previews_in, without_previews
 from lightning_pergrad.samples.previews import PreviewContext
-from lightning_pergrad.samples.ranking import WATCHED
 from lightning_pergrad.statistics.group_names import TOO_MANY
 from lightning_pergrad.statistics.outliers import Outlier
 from lightning_pergrad.statistics.ranks import Ranks
@@ -165,9 +165,11 @@ class Reports:
         state, intervals, found = self.state, self.intervals(groups), RankEvidence({}, {})
         outliers: list[Outlier] = []
         wanted: list[SampleId] = []
+        audit = None
         try:
             with self._safeguard(TRACK):
-                wanted = self._watch(final) if self._writes else []
+                audit = listed.audit(state.samples) if final and self._writes else None
+                wanted = self._watch(audit) if self._writes else []
             wanted = wanted if alone else self._share(wanted)
             with self._safeguard(PREVIEW):
                 usual = {optimizer: tracker.usual for optimizer, tracker in state.trackers.items()}
@@ -175,10 +177,10 @@ class Reports:
             evidence = [found] if alone else list(self._ranks.exchange("report", found).values())
             outliers, extreme = self._file(evidence) if self._writes else ([], [])
             if final:
-                self._illustrator.finish(state, alone, reader)
+                self._illustrator.finish(state, audit, alone, reader)
             if self._writes:
-                self._write(intervals, groups, extreme, final)
-                self._say(intervals, groups, outliers, final)
+                self._write(intervals, groups, extreme, final, audit)
+                self._say(intervals, groups, outliers, audit)
         finally:
             state.clear_backlog()
         if (on_outlier := self._settings.on_outlier) is not None:
@@ -186,14 +188,14 @@ class Reports:
                 self._safeguard.call_user(on_outlier, outlier)
         return intervals
 
-    def _watch(self, final: bool) -> list[SampleId]:
+    def _watch(self, final: listed.Audit | None) -> list[SampleId]:
         """Choose the samples whose details are kept, and return those that want a preview.
 
         A stream shows each sample once, so those of the latest steps must compete now.
         """
         samples, details, tables = self.state.samples, self.state.details, [table for table, _ in self.state.backlog]
         if final:
-            details.watch(samples.rank(WATCHED, compare=True).watched())
+            details.watch(final.ranking.watched())
         elif len(samples):
             recent = [table.examples.ids[table.is_identified()] for table in tables]
             details.watch(samples.watched_among(np.concatenate([as_array(list(details.samples)), *recent])))
@@ -215,7 +217,12 @@ class Reports:
         return outliers
 
     def _write(
-        self, intervals: list[Interval], groups: dict[int, GroupReport], extreme: list[Outlier], final: bool
+        self,
+        intervals: list[Interval],
+        groups: dict[int, GroupReport],
+        extreme: list[Outlier],
+        final: bool,
+        audit: listed.Audit | None,
     ) -> None:
         state, reporter = self.state, self._reporter
         is_claimed = bool(intervals or (final and self.console.introduced)) and self._claim()
@@ -233,10 +240,14 @@ class Reports:
             reporter.write_groups(groups, TOO_MANY if state.groups.is_refused else None, final)
         with self._safeguard(WRITE):
             illustrate = functools.partial(self._illustrator.keep_up, state.album)
-            reporter.write_samples(state.samples, state.details, state.album, illustrate, final)
+            reporter.write_samples(state.samples, state.details, state.album, illustrate, audit)
 
     def _say(
-        self, intervals: list[Interval], groups: dict[int, GroupReport], outliers: list[Outlier], final: bool
+        self,
+        intervals: list[Interval],
+        groups: dict[int, GroupReport],
+        outliers: list[Outlier],
+        final: listed.Audit | None,
     ) -> None:
         state = self.state
         for table, _ in state.backlog:
@@ -245,8 +256,8 @@ class Reports:
             for interval in intervals:
                 self.console.follow(interval)
             if final:
-                ranking = state.samples.rank(0, compare=True)
-                self.console.conclude(state.trackers, groups, state.details.outliers, ranking, self._reporter.folder)
+                kept, folder = state.details.outliers, self._reporter.folder
+                self.console.conclude(state.trackers, groups, kept, final.ranking, folder)
 
     def _claim(self) -> bool:
         """Whether there is a folder, and it is this run's to write to."""

@@ -171,8 +171,7 @@ class Examiner:
 
     def _preview(self, example: KeptExample, seen: Seen) -> Preview:
         shown = self._custom and self._safeguard.call_user(self._custom, example.data)
-        labels, losses, norms = (None if each is None else each.tolist() for each in example.positions)
-        positions = seen.positions._replace(labels=labels, losses=losses, norms=norms)
+        positions = example.by_position(seen.positions.classes)
         return Preview.of(example.data, shown, self.context, seen._replace(positions=positions))
 
     def _learn_opening(self, backlog: Backlog) -> None:

@@ -21,6 +21,7 @@ from lightning_pergrad.base.library_internals import version_of
 from lightning_pergrad.batch.description import Batch, has_rows
 from lightning_pergrad.engine.result import BatchResult
 from lightning_pergrad.factors.devices import on_device
+from lightning_pergrad.samples.passages import ByPosition
 from lightning_pergrad.statistics.ledger import Ledger, Span
 
 #: The store holds this many bytes on the host. A byte that stays on the device counts as this many.
@@ -42,6 +43,10 @@ class KeptExample(NamedTuple):
     @property
     def nbytes(self) -> int:
         return _nbytes([self.data, self.positions])
+
+    def by_position(self, classes: int) -> ByPosition:
+        labels, losses, norms = (None if each is None else each.tolist() for each in self.positions)
+        return ByPosition(labels=labels, losses=losses, norms=norms, classes=classes)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Which samples the tab lists in its galleries, and beside them as similar."""
 
+from typing import NamedTuple
+
 from lightning_pergrad.base.aliases import SampleId
 from lightning_pergrad.samples.ranking import Ranking
 from lightning_pergrad.samples.sample_table import SampleTable
@@ -8,6 +10,14 @@ from lightning_pergrad.samples.sample_table import SampleTable
 FINAL, SHOWN = 1_000_000, 1000
 #: Each listed sample gets this many similar ones, as far as that takes no more than this many comparisons.
 _SIMILAR, _COMPARISONS, _AT_ONCE = 6, 10**8, 1024
+
+
+class Audit(NamedTuple):
+    """What the sample table shows when a fit has ended."""
+
+    ranking: Ranking
+    #: The nearest to each listed sample, with their distances.
+    similar: dict[SampleId, list[tuple[SampleId, float]]]
 
 
 def suspects(ranking: Ranking) -> list[SampleId]:
@@ -23,12 +33,13 @@ def listed(ranking: Ranking) -> list[SampleId]:
     return list(dict.fromkeys([*ranking.watched(), *suspects(ranking), *ranking.ids[:SHOWN]]))
 
 
-def similar(samples: SampleTable, ranking: Ranking) -> dict[SampleId, list[tuple[SampleId, float]]]:
-    """The nearest to each listed sample, with their distances."""
+def audit(samples: SampleTable) -> Audit:
+    """Rank the samples with their copies, and find those that are similar to the listed ones."""
+    ranking = samples.rank(FINAL, compare=True)
     keys = listed(ranking)[: max(len(ranking.watched()), _COMPARISONS // max(1, len(samples)))]
     found = {}
     for start in range(0, len(keys), _AT_ONCE):
         part = keys[start : start + _AT_ONCE]
         for key, nearest in zip(part, samples.similar(part, _SIMILAR), strict=True):
             found[key] = [(other, round(distance, 4)) for other, distance in nearest]
-    return found
+    return Audit(ranking, found)
