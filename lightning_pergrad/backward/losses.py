@@ -18,7 +18,18 @@ from lightning_pergrad.base.torch_internals import node_number
 from lightning_pergrad.factors import widen
 from lightning_pergrad.factors.devices import on_device
 from lightning_pergrad.plan.pooling import NO_POOLING, Pooling
-from lightning_pergrad.plan.terms import CLASS_LOSSES, FUSED, Fused, LossKind, Remainder, Tap, TermPlan, plan_terms
+from lightning_pergrad.plan.terms import (
+    AVERAGED,
+    CLASS_LOSSES,
+    FUSED,
+    UNREDUCED,
+    Fused,
+    LossKind,
+    Remainder,
+    Tap,
+    TermPlan,
+    plan_terms,
+)
 from lightning_pergrad.plan.topology import Root
 from lightning_pergrad.rules.heads import HEADS
 from lightning_pergrad.rules.rows import Striped, row_owners, sort_rows
@@ -29,7 +40,6 @@ from lightning_pergrad.tracing.owners import Owners
 
 Grads = Sequence[Tensor | None]
 Blame = Callable[[Exception, str], Reason]
-_NONE, _MEAN = 0, 1
 #: In `position_labels`: a position that is no target, and one that only pads the example to the longest.
 IGNORED, ABSENT = -1, -2
 #: A batch with more targets than this keeps nothing by position.
@@ -128,7 +138,7 @@ class LossReader:
         pooling = self._plan.pooling
         for site in self._plan.fused:
             if site.is_term:
-                is_mean = site.pools and saved_value(nodes[site.place], "reduction") == _MEAN
+                is_mean = site.pools and saved_value(nodes[site.place], "reduction") == AVERAGED
                 pooling = pooling.merged(Pooling(averaged=is_mean, summed=not is_mean))
         self._found["pooling"] = pooling
         return pooling
@@ -233,7 +243,7 @@ class LossReader:
             )
 
         terms = values if weights is None else values * weights
-        if saved["reduction"] == _NONE:
+        if saved["reduction"] == UNREDUCED:
             counted = grad != 0 if counted is None else counted & (grad != 0)
             terms, targets = torch.where(counted, terms * grad, 0), add_up(counted)
             self._add("weights", add_up(widen(grad).abs() * (counted if weights is None else weights)))
@@ -242,7 +252,7 @@ class LossReader:
             elif rows is not None and blamed is not rows:  # A sum has given them to their rows, so they change hands.
                 self._add("terms", add_up(terms) - by_example(terms, rows, self._size))
         else:
-            factor = widen(grad) / saved.get("total_weight", values.numel()) if saved["reduction"] == _MEAN else grad
+            factor = widen(grad) / saved.get("total_weight", values.numel()) if saved["reduction"] == AVERAGED else grad
             targets = add_up(torch.ones_like(values) if counted is None else counted)
             self._add("weights", (targets if weights is None else add_up(weights)) * factor)
             if site.is_term:
@@ -344,7 +354,7 @@ def _elements(operation: str, saved: dict[str, Any]) -> tuple[Tensor, Tensor | N
         return values, None if weight is None else widen(weight)[target.long() * counted] * counted, counted
     function = FUSED[operation]
     names = [each.name for each in torch_internals.schema(function).arguments]
-    arguments = [_NONE if name == "reduction" else saved[name] for name in names]
+    arguments = [UNREDUCED if name == "reduction" else saved[name] for name in names]
     values = widen(function(*arguments))
     if not operation.startswith("BinaryCrossEntropy") or (weight is None and saved.get("pos_weight") is None):
         return values, None, None

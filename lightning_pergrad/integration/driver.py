@@ -25,6 +25,10 @@ from lightning_pergrad.output.reporter import Destinations
 from lightning_pergrad.run.run import Run
 from lightning_pergrad.run.selection import held_by
 
+#: The hooks that can reach `.grad` before our `on_before_optimizer_step` has taken the step, and after it.
+_BEFORE_OURS = "backward", "on_after_backward", "on_before_optimizer_step"
+_AFTER_OURS = "on_before_optimizer_step", "configure_gradient_clipping"
+
 
 class Driver:
     """With automatic optimization a batch has one backward pass. With manual optimization anything may happen in it."""
@@ -33,7 +37,9 @@ class Driver:
         self._tags = {to.prefix(index) + tag for index in range(to.optimizers) for tag in TAGS}
         self.trainer, self.run, self._ids = trainer, run, identity
         self.automatic = trainer.lightning_module.automatic_optimization
-        self._has_later_hook = self.automatic and trainers.has_hook_before_step(trainer)
+        self._has_later_hook = self.automatic and trainers.has_hook(trainer, *_AFTER_OURS)
+        if self.automatic and not trainers.has_hook(trainer, *_BEFORE_OURS):
+            run.trust_marks()
         self._measuring = self._armed = self._stepped = False
         #: Whether an optimizer stepped in the latest batch, so that the next one begins a step.
         self._fresh = True

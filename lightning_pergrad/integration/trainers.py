@@ -53,8 +53,9 @@ def destinations(trainer: Any, safeguard: Safeguard, name: str | None) -> Destin
     )
 
 
-def has_hook_before_step(trainer: Any) -> bool:
-    """Whether anything but our callbacks does something in `on_before_optimizer_step`."""
-    hooks = (holder.on_before_optimizer_step for holder in (trainer.lightning_module, *trainer.callbacks))
+def has_hook(trainer: Any, *names: str) -> bool:
+    """Whether the module, or a callback that is neither Lightning's nor ours, does something in one of these hooks."""
+    holders = trainer.lightning_module, *trainer.callbacks
+    hooks = (getattr(holder, name) for holder in holders for name in names if hasattr(holder, name))
     modules = {getattr(hook, "__module__", None) or "" for hook in hooks}
     return not all(module.startswith(("lightning.", "pytorch_lightning.", "lightning_pergrad.")) for module in modules)

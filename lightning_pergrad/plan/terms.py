@@ -41,6 +41,8 @@ FUSED = {
     "BinaryCrossEntropy": _aten.binary_cross_entropy.default,
     "BinaryCrossEntropyWithLogits": _aten.binary_cross_entropy_with_logits.default,
 }
+#: Their codes for no reduction and for a mean.
+UNREDUCED, AVERAGED = 0, 1
 _HEAD = "a fused head"
 #: The losses that are one node.
 _WHOLE = frozenset({*FUSED, _HEAD})
@@ -156,7 +158,7 @@ def plan_terms(
                 raise Unmeasurable(Cause.LOSS_UNREAD, "the watched loss is not a scalar")
             search.pooled(nodes[place], output, None)
     except Unmeasurable as error:
-        return TermPlan(unreadable=error.reason)
+        return TermPlan(unreadable=error.reason, pooling=Pooling(divisions=_count_divisions(nodes, roles)))
     if not (search.sums or search.fused or search.heads or search.graphs or search.reached):
         if roles is not None:
             return TermPlan(unreadable=Reason(Cause.LOSS_UNREAD, "it could not be traced to examples"))
@@ -175,6 +177,16 @@ def plan_terms(
         pooling=search.pooling,
         kind=search.kind(),
     )
+
+
+def _count_divisions(nodes: Sequence[Any], roles: Roles | None) -> int:
+    """How many nodes average the examples or divide their totals, in a loss that cannot be split."""
+    pooled = (node for place, node in enumerate(nodes) if roles and roles.roles[place] == Role.POOLED)
+    return sum(_operation(node) in ("Mean", "Div") or _is_fused_mean(node) for node in pooled)
+
+
+def _is_fused_mean(node: Any) -> bool:
+    return _operation(node) in FUSED and torch_internals.saved_reader("reduction")(node) == AVERAGED
 
 
 def _embedding(nodes: Sequence[Any], roles: Roles) -> tuple[int, Owners] | None:

@@ -14,13 +14,17 @@ _UNCLEAR = (
     "the loss is a sum that was divided by something other than its examples or its targets. It is taken for a mean. "
     "If it is none, pass reduction='sum'."
 )
+_UNTOLD = (
+    "pergrad: the loss does not show whether it is a mean or a sum over the examples, and is taken for a mean. "
+    "For a sum, pass reduction='sum', or the norms are too large by the batch size."
+)
 
 
 class ReductionReader:
     """Each kind of loss is judged on the first step that has it, which may wait for the device."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn = warn
+    def __init__(self, warn: Callable[[str], None], say: Callable[[str, str], None]) -> None:
+        self._warn, self._say = warn, say
         self._known: dict[tuple[int, Pooling, bool, bool], Reduction] = {}
 
     def settle(self, optimizer: int, entry: StepEntry) -> None:
@@ -39,7 +43,7 @@ class ReductionReader:
                     self._known[key] = self._judge(batch, entry)
                 notes.reduction = self._known[key]
             else:
-                notes.reduction = notes.divided_as
+                notes.reduction = self._by_default(batch)
 
     def _judge(self, batch: BatchEntry, entry: StepEntry) -> Reduction:
         own, divided_as = _weights_of(batch), batch.notes.divided_as
@@ -52,6 +56,15 @@ class ReductionReader:
             return "sum"
         if divided_as == "mean" and own.of_a_target() > max(0.49, 12 / batch.size):
             self._warn(_UNCLEAR)
+            return divided_as
+        return self._by_default(batch)
+
+    def _by_default(self, batch: BatchEntry) -> Reduction:
+        """Where nothing divides the loss either, there is no evidence at all."""
+        pooling, divided_as = batch.pooling, batch.notes.divided_as
+        is_divided = pooling.averaged or pooling.divisions or pooling.has_divided_terms or divided_as != "mean"
+        if batch.size > 1 and batch.names and not is_divided:
+            self._say(_UNTOLD, "reduction")
         return divided_as
 
 

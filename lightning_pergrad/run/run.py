@@ -105,7 +105,7 @@ class Run:
         self._current: tuple[Session, MicroBatch] | None = None
         self._collected: dict[Key, StepEntry] = {}
         self._stage, self._commits, self._renamings = Stage.NOTHING, 0, 0
-        self._reductions = ReductionReader(safeguard.warn)
+        self._reductions = ReductionReader(safeguard.warn, self._console.say)
         #: Whether steps have several micro-batches or ranks of coupled examples, whose own norms the noise scale needs.
         self._compares_batches = False
         self._is_empty = self._has_failed = self._has_several_backwards = False
@@ -279,6 +279,10 @@ class Run:
     def lacks_optimizer(self) -> bool:
         """Whether the noise scale needs to know the optimizer, and `inspect` has not been shown one."""
         return self._trails.is_on and not self._trails.optimizers
+
+    def trust_marks(self) -> None:
+        """None of the user's code runs between the backward pass and `collect`, so `.grad` need not be read again."""
+        self._window.is_exposed = False
 
     def await_optimizer(self, optimizer: Optimizer) -> None:
         """Others' hooks run between `collect` and the optimizer's step. `stop_awaiting` ends that."""

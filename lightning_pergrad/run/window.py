@@ -80,6 +80,8 @@ class AccumulationWindow:
         self._trails = trails
         self._continuous, self._tensors, self._has_flat_shards = continuous, dict[str, Tensor](), False
         self._listener = StrayPasses()
+        #: Whether the user's code runs between a batch's passes and the step. A write through `.data` leaves no mark.
+        self.is_exposed = True
         #: Whether a pass has come after a step was taken from here, but before the optimizer had read `.grad`.
         self._has_late_passes = False
         self.clear()
@@ -96,7 +98,7 @@ class AccumulationWindow:
         #: `.grad` after the first of several passes, in which a hook could have changed it.
         self._first: GradNorms | None = None
         self._has_stray_pass = False
-        #: What `inspect` found, if `.grad` had been written to: its norms, and what may have been done to them.
+        #: What `inspect` found, if `.grad` may have been written to: its norms, and what may have been done to them.
         self._latest: tuple[GradNorms, Change] | None = None
         self._is_inspected = False
 
@@ -165,7 +167,8 @@ class AccumulationWindow:
         self._has_stray_pass |= self._listener.stop()
         self._is_inspected, grads = True, gradients(tensors)
         marks = _marks(grads)
-        if grads and self._totals and not self._has_flat_shards and not marks.items() <= self._marks.items():
+        may_differ = self.is_exposed or not marks.items() <= self._marks.items()
+        if grads and self._totals and not self._has_flat_shards and may_differ:
             is_replaced = any(mark[0] != self._marks.get(name, (0,))[0] for name, mark in marks.items())
             self._latest = GradNorms.of(grads), Change.RESCALED if is_replaced else Change.CLIPPED
 

@@ -201,6 +201,8 @@ class Comparison(NamedTuple):
 
     def change(self) -> Change:
         """This waits for the device."""
+        if self.after.span.page.is_meta:
+            return Change.NONE
         _, old, new = np.intersect1d(self.before.names, self.after.names, True, return_indices=True)
         before, after = self.before.span.array()[old].astype(float), self.after.span.array()[new].astype(float)
         if not np.isfinite(before.sum() + after.sum()) or not before.any():

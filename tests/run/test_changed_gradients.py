@@ -32,6 +32,11 @@ def with_noise(net, *_):
         parameter.grad += torch.randn_like(parameter)
 
 
+def slimmed(net, *_):
+    for parameter in net.parameters():
+        parameter.grad.data.add_(parameter.data.sign())
+
+
 def replaced(net, *_):
     net[0].weight.grad = net[0].weight.grad / 3
 
@@ -41,6 +46,7 @@ NAMED = {
     again_and_clipped: "further backward pass",
     of_a_middle_layer: "replaced or added to",
     with_noise: "replaced or added to",
+    slimmed: "replaced or added to",
     replaced: "replaced or added to",
 }
 CLIPPING = {
@@ -87,9 +93,9 @@ def test_clipping_leaves_the_figures_of_the_loss(name, steps_first):
     oracle.assert_close(last.variance, rows.var(0).sum(), 1e-4)
 
 
-@pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step"])
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping"])
 def test_a_pass_in_a_modules_hook_is_named_and_has_no_gradient_norm(hook):
-    def attack(self, *_):
+    def attack(self, *_, **__):
         again_and_clipped(self.net, *self.batches[self.global_step][-1][:2])
 
     task = type("Adversarial", (Task,), {hook: attack})()
@@ -112,6 +118,17 @@ def test_the_first_step_with_a_pass_after_ours_has_no_variance_either():
     assert steps[1].variance is None
     oracle.assert_close(steps[1].norms, task.expected(1)[0], 1e-4)
     assert list(scalars("pergrad/grad_norm")) == list(scalars("pergrad/variance")) == [0]
+
+
+def test_a_hook_that_writes_through_data_is_named_on_that_step():
+    class Slimming(Task):
+        def on_after_backward(self):
+            if self.global_step == 1:
+                slimmed(self.net)
+
+    with pytest.warns(UserWarning, match="step 1 has no variance.*replaced or added to"):
+        steps = fit(Slimming())
+    assert [step.variance is None for step in steps.values()] == [False, True, False]
 
 
 def test_a_hook_that_only_looks_changes_nothing():

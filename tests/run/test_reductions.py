@@ -138,6 +138,22 @@ def test_a_sum_over_the_count_of_the_whole_step_is_read_as_such(loss, sizes):
     oracle.assert_close(last.norms, own_norms(net, x, y, lambda out, y: loss(out, y, 1)), 1e-9)
 
 
+@pytest.mark.parametrize(
+    ("loss", "is_said"),
+    [
+        (lambda out: out.norm() ** 2, True),
+        (lambda out: out.square().nansum(), True),
+        (lambda out: 1e-3 * out.square().sum(), True),
+        (lambda out: out.square().mean().sqrt(), False),
+        (lambda out: out.sigmoid().sum() / out.exp().sum(), False),
+        (lambda out: out.square().sum(), False),
+    ],
+)
+def test_a_loss_that_shows_no_reduction_is_not_taken_for_a_mean_in_silence(loss, is_said, capsys):
+    fit(type("Unclear", (Task,), {"training_step": lambda self, batch: loss(self.net(batch[0]))})())
+    assert capsys.readouterr().out.count("pass reduction='sum'") == is_said
+
+
 def test_a_reduction_that_is_given_decides():
     net, (batches, x, y) = network().double(), split([4])
     oracle.assert_close(step(net, batches, summed, reduction="mean").norms, 4 * own_norms(net, x, y, summed), 1e-9)
