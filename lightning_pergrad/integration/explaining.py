@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import os
 import warnings
 from collections import UserDict
@@ -46,6 +47,10 @@ from lightning_pergrad.samples.passages import Decoder
 from lightning_pergrad.samples.previews import PreviewContext
 
 #: The callback's arguments that say how to read and to show a batch, and which parameters count.
+_OWN_LOSS = (
+    "Give it as a function of the model and a batch, as in loss=lambda model, x, y: F.cross_entropy(model(x), y). "
+    "A training_step that uses its optimizers or its logger works once the module has been through a Trainer."
+)
 _SETTINGS = "reduction batch_dim batch_size packed examples sample_id group".split()
 _SETTINGS += "preview tokenizer class_names include exclude name".split()
 
@@ -163,7 +168,25 @@ def explain_subject(
                 peers,
                 None if settings.sample_id is not None else base_indices(samples.dataset),
             )
-            return scorer.run(options.worst, options.max_bytes, options.shades)
+            try:
+                return scorer.run(options.worst, options.max_bytes, options.shades)
+            except _NoLoss as error:
+                raise _blamed(error.__cause__ or error, subject, samples) from error.__cause__
+
+
+def _blamed(error: BaseException, subject: Subject, samples: Rereader) -> ValueError:
+    """The loss has failed on the queries. They are at fault only if it works on the training data."""
+    try:
+        for batch, _ in itertools.islice(samples, 1):
+            with torch.enable_grad():
+                subject.loss(subject.prepared(batch))
+    except Exception as same:
+        return ValueError(f"The loss could not be computed, even of a training batch ({first_line(same)}). {_OWN_LOSS}")
+    return ValueError(f"The loss of the queries could not be computed ({first_line(error)}). {NEEDS_TARGET}")
+
+
+class _NoLoss(Exception):
+    """Its cause is what the loss raised on some queries."""
 
 
 def _is_loader(value: Any) -> bool:
@@ -276,6 +299,4 @@ def _loss_of_queries(loss: Callable[[Any], Tensor], batch: Any) -> Tensor:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise ValueError(
-            f"The loss of the queries could not be computed ({first_line(error)}). {NEEDS_TARGET}"
-        ) from error
+        raise _NoLoss from error

@@ -201,6 +201,16 @@ def test_the_leaders_keep_their_own_previews_when_not_all_fit(monkeypatch):
 X, Y = torch.ones(2, 6), torch.tensor([0, 1])
 
 
+def test_a_step_that_needs_its_trainer_is_not_blamed_on_the_queries():
+    class Logging(Module):
+        def training_step(self, batch, batch_idx):
+            self.log("rate", self.optimizers().param_groups[0]["lr"])
+            return super().training_step(batch, batch_idx)
+
+    with pytest.raises(ValueError, match=r"even of a training batch .*not attached to a `Trainer`.* loss="):
+        explain(Logging(), loader((X, Y)), (X, Y))
+
+
 @pytest.mark.parametrize(
     ("queries", "message"),
     [
