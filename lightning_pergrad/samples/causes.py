@@ -172,9 +172,7 @@ class Judge:
         self._least_sureness = every.quantiles(reference.label_probs, 0.15)[0]
         odds = self._odds_against_label(reference)[np.isfinite(reference.label_probs)]
         needed = np.interp(np.mean(odds > 0) if len(odds) else 0, _DISPUTED, [_CLEAR_ODDS, 0])
-        # A model that gets most labels wrong has not learnt enough to judge them.
-        if 2 * np.count_nonzero(reference.rival_probs > reference.label_probs) > len(odds):
-            needed = np.inf
+        needed = needed if _has_learnt(reference) else np.inf
         self._least_odds = min(needed, float(quantile(odds, 1 - _CLEAREST))) if len(odds) * _CLEAREST > 1 else 0
 
         # Outliers are flagged against the whole run. In a group that has many, a flag says nothing of a sample.
@@ -261,6 +259,13 @@ def with_ordinary_blank(causes: Array, errors: Array, oddness: Array) -> Array:
     low, high = quantile(np.sqrt(errors.clip(0)), [0.25, 0.75])
     holds = np.where(causes == "input", oddness > _ODD, errors > max(1, (high + 3 * (high - low)) ** 2))
     return np.where(holds, causes, "")
+
+
+def _has_learnt(samples: Means) -> bool:
+    """Whether the model can judge labels: it gets most of them right, and clearly more than guessing would."""
+    labels = samples.labels[np.isfinite(samples.label_probs)]
+    by_guessing = len(labels) - np.square(np.unique(labels, return_counts=True)[1]).sum() / max(len(labels), 1)
+    return bool(np.count_nonzero(samples.rival_probs > samples.label_probs) <= min(len(labels) / 2, 0.8 * by_guessing))
 
 
 def _reach_of_tail(excesses: Array) -> float:

@@ -16,6 +16,8 @@ _NEAR, _REFERENCE = 0.5, 8
 _NEAR_IN_GROUP = 0.55
 #: Sketches of equal inputs differ by less than this share of their length.
 _ROUNDING = 2e-6
+#: With more than this share of exact copies, the steps of this many other inputs to their nearest are compared.
+_MANY, _STEPS = 0.02, 1000
 _CHUNK = 1 << 13
 
 
@@ -34,6 +36,9 @@ def find_copies(sketches: Array, keys: Array) -> Array:
     if has_few_values and len(points) > _REFERENCE and not np.median(last) > 0:
         return copies
     near = first == 0
+    # Where one changed value so often gives another sample, chance also makes many equal.
+    if near.mean() > _MANY and _is_lattice(points, nearest, np.flatnonzero(~near)):
+        return copies
     if np.count_nonzero(last) > 2 * _REFERENCE:
         # In d dimensions, chance puts a neighbour within t of the k-th about k·tᵈ of the time, and the ratio of
         # any two neighbours' distances tells d (Facco et al. 2017). Chance may name about half a sample in all.
@@ -48,6 +53,16 @@ def find_copies(sketches: Array, keys: Array) -> Array:
     copies[nearest[rows]] = rows
     copies[rows] = nearest[rows]
     return copies
+
+
+def _is_lattice(points: Array, nearest: Array, rows: Array) -> bool:
+    """Whether most of these `rows` differ from their nearest by a step that recurs, as when one category is another."""
+    rows = rows[:: 1 + len(rows) // _STEPS]
+    direction = np.random.default_rng(0).standard_normal(points.shape[1])
+    steps = np.sort(np.abs((points[rows] - points[nearest[rows]]) @ direction))
+    counts = np.diff(np.flatnonzero(np.diff(steps, prepend=-np.inf, append=np.inf) > 1e-5 * np.append(steps, 0)))
+    # Two that are each other's nearest have the same step anyway.
+    return bool(2 * counts[counts > 2].sum() > len(steps))
 
 
 def _by_group(points: Array) -> Array:

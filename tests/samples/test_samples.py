@@ -233,6 +233,15 @@ def test_inputs_that_do_not_tell_samples_apart_give_no_duplicates():
     assert not having("duplicate", visit(SampleTable(), np.ones(300), input_sketches=np.eye(32)[np.arange(300) % 3]))
 
 
+@pytest.mark.parametrize(("columns", "is_crowded"), [(5, True), (6, True), (16, False)])
+def test_rows_of_categories_are_copies_only_where_chance_would_not_make_them_equal(random, columns, is_crowded):
+    rows = random.integers(4, size=(2000, columns))
+    rows[:40] = rows[40:80]
+    inputs = np.eye(4)[rows].reshape(2000, -1) @ random.normal(0, 1, (4 * columns, 32))
+    found = having("duplicate", visit(SampleTable(), np.ones(2000), input_sketches=inputs))
+    assert found == (set() if is_crowded else set(range(80)))
+
+
 def test_similar_samples_are_the_nearest_by_both_sketches(random, monkeypatch):
     monkeypatch.setattr(neighbours, "_CHUNK", 301)
     inputs, features = random.normal(0, 50, (300, 32)), random.normal(0, 1, (300, 64)).astype(np.float16)
@@ -324,4 +333,12 @@ def test_a_model_that_has_hardly_learnt_disputes_few_labels(random):
     labels = np.arange(2000) % 10
     logits = random.normal(0, 1.5, (2000, 10)) + 1.5 * np.eye(10)[labels]
     probs = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    assert len(having("label", visit(SampleTable(), **votes(labels, probs)))) <= 20
+
+
+def test_a_model_that_guesses_confidently_between_two_classes_disputes_few_labels(random):
+    labels = np.arange(2000) % 2
+    right = 1 / (1 + np.exp(-random.normal(0.4, 3, 2000)))
+    probs = np.where(np.eye(2)[labels] > 0, right[:, None], 1 - right[:, None])
+    assert 0.4 < np.mean(right < 0.5) < 0.5
     assert len(having("label", visit(SampleTable(), **votes(labels, probs)))) <= 20
