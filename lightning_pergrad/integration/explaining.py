@@ -157,7 +157,7 @@ def explain_subject(
             Decoder(settings.tokenizer or vocabulary.tokenizer_in(holders)),
             settings.class_names or vocabulary.class_names_in(holders)[0],
             id_key=None if callable(settings.sample_id) else settings.sample_id,
-            exchange_of=subject.exchange_of,
+            exchange_of=subject.exchange_reader(),
         )
         with contextlib.closing(GradientReader(subject.model, settings)) as reader:
             scorer = Scorer(

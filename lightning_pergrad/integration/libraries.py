@@ -91,7 +91,7 @@ def keeps_order(collate: Any, examples: Callable[..., Any] | None) -> bool:
     return _name(collate) in _IN_ORDER and examples in (None, pairs)
 
 
-def exchange_reader(trainer: Any) -> Callable[[Any], Exchange | None]:
+def exchange_reader(trainer: Any) -> Callable[[Any], Exchange | None] | None:
     """What finds the texts in an example of this Trainer, or in an item of its dataset."""
     collator = _kinds(trainer.data_collator)
     if generates(trainer):
@@ -100,7 +100,7 @@ def exchange_reader(trainer: Any) -> Callable[[Any], Exchange | None]:
         return _pair
     if _UNPAIRED in collator:
         return _judged
-    return _embedded if any(kind.startswith("sentence_transformers.") for kind in collator) else lambda _: None
+    return _embedded if any(kind.startswith("sentence_transformers.") for kind in collator) else None
 
 
 def _tokens(ids: Any, mask: Any = None) -> list[int]:

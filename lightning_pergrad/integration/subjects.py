@@ -53,8 +53,8 @@ class Subject:
         """What names the loader's samples, if their indices would not be the user's."""
         return None
 
-    def exchange_of(self, example: Any) -> Exchange | None:
-        """See `PreviewContext`."""
+    def exchange_reader(self) -> Callable[[Any], Exchange | None] | None:
+        """See `PreviewContext`. The results keep this function, so it must not hold the model."""
         return None
 
     def prepared(self, batch: Any) -> Any:
@@ -154,8 +154,8 @@ class _TrainerSubject(Subject):
     def row_names(self, loader: Any, format: BatchFormat) -> RowNames | None:
         return RowNames(self._trainer, loader, format)
 
-    def exchange_of(self, example: Any) -> Exchange | None:
-        return libraries.exchange_reader(self._trainer)(example)
+    def exchange_reader(self) -> Callable[[Any], Exchange | None] | None:
+        return libraries.exchange_reader(self._trainer)
 
     def prepared(self, batch: Any) -> Any:
         return prepared_inputs(self._trainer, batch)

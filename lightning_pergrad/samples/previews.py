@@ -38,7 +38,7 @@ class PreviewContext:
     #: The key of the batch that has the ids.
     id_key: str | int | None = None
     #: Gives the texts of an example that has several, if a library's layout of them is known.
-    exchange_of: Callable[[Any], Exchange | None] = lambda _: None
+    exchange_of: Callable[[Any], Exchange | None] | None = None
 
     def name(self, label: int) -> str | None:
         names = self.class_names
@@ -100,7 +100,8 @@ class _Fields:
     """An example's inputs and targets, each by its path."""
 
     def __init__(self, example: Any, context: PreviewContext, seen: Seen) -> None:
-        self.context, self.seen, self.exchange = context, seen, context.exchange_of(example)
+        self.context, self.seen = context, seen
+        self.exchange = None if context.exchange_of is None else context.exchange_of(example)
         nodes = {path: node for path, node in nodes_in(example) if path[:1] != (context.id_key,)}
         self.graph = next(filter(is_graph, nodes.values()), None)
         self.texts = {path: node for path, node in nodes.items() if isinstance(node, str) and node != seen.sample}

@@ -125,6 +125,8 @@ class BlockRunner:
         # A checkpoint calls the block again in the backward pass, and another mode may have expectations of its own.
         if torch_internals.count_function_modes() != 1 or torch_internals.function_modes()[0] is not self._guard:
             return run()
+        if torch_internals.is_jit_tracing():
+            return run()
         return surround(self._guard.tracer.fail, run, partial(self._follow, block, known, (args, kwargs)))
 
     def _follow(self, block: Block, known: _Known, arguments: Any, run: Callable[[], Any]) -> Any:

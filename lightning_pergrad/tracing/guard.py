@@ -22,6 +22,7 @@ from lightning_pergrad.base.containment import contain, surround
 from lightning_pergrad.base.torch_internals import (
     autocast_dtypes,
     is_autocasting,
+    is_jit_tracing,
     is_transforming,
     next_node_number,
     saved_tensor_hooks,
@@ -121,7 +122,8 @@ class CallGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         # This runs between the model's operators, with cold caches, and each line of Python shows in a step's time.
         # So the commonest calls have a guard that is built in C: each argument's type, and its state or else itself.
-        if func in IDLE:
+        # Under `torch.jit.trace`, even asking for a tensor's shape would become part of the user's graph.
+        if func in IDLE or is_jit_tracing():
             return func(*args, **kwargs) if kwargs else func(*args)
         if func in self._intricate:
             return self._call(None, func, args, kwargs or {})

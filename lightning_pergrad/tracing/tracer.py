@@ -270,6 +270,8 @@ class Tracer(TorchDispatchMode):
     def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         if not self.is_tracing or _is_idle(func) or (torch_internals.is_faking() and not self.follows_fakes):
             return run()
+        if torch_internals.is_jit_tracing():  # See `CallGuard`.
+            return run()
         if torch.is_inference_mode_enabled() and (parts := torch_internals.decomposition(func)) is not None:
             # With autograd off these arrive whole, and their parts are the operators that are known here.
             with self:

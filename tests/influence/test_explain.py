@@ -2,8 +2,11 @@
 
 import base64
 import copy
+import gc
 import io
+import pickle
 import random
+import weakref
 
 import lightning as L
 import numpy as np
@@ -199,6 +202,15 @@ def test_the_leaders_keep_their_own_previews_when_not_all_fit(monkeypatch):
 
 
 X, Y = torch.ones(2, 6), torch.tensor([0, 1])
+
+
+def test_the_results_let_go_of_the_model_and_can_be_pickled():
+    module = Module()
+    found, weight = explain(module, loader(data(8, 6)), (X, Y)), weakref.ref(module.net[0].weight)
+    del module
+    gc.collect()
+    assert weight() is None
+    assert pickle.loads(pickle.dumps(found)).top(0).equals(found.top(0))
 
 
 def test_a_step_that_needs_its_trainer_is_not_blamed_on_the_queries():

@@ -208,6 +208,23 @@ def test_copying_and_pickling_in_the_middle_of_a_step():
     assert not any(map(hooks_on, copies))
 
 
+def test_the_graph_can_be_traced_for_tensorboard_in_any_step():
+    """The first step has no guard, the second and the sixteenth watch every operator, and the others skip blocks."""
+
+    def operators(net, x):
+        return [node.kind() for node in torch.jit.trace(net, x).inlined_graph.nodes()]
+
+    class Drawing(Task):
+        def training_step(self, batch, batch_idx):
+            if batch_idx in (0, 1, 2, 12, 15):
+                assert operators(self.net, batch[0]) == want
+            return super().training_step(batch, batch_idx)
+
+    task = Drawing(nn.Sequential(nn.Sequential(*network()[:3], nn.Linear(12, 6), nn.Tanh()), network()))
+    want = operators(task.net, torch.ones(8, 6))
+    assert_steps_match(task, fit(task, loader(17 * 8)))
+
+
 def test_ddp_spawn():
     trainer([PerGradCallback(strict=True)], strategy="ddp_spawn", devices=2).fit(Plain())
     assert len(list(csv_rows(Path("logs/run/pergrad/samples.csv")))) == 48
