@@ -23,8 +23,8 @@ from lightning_pergrad.compiled.wrapper import CompiledGraph
 from lightning_pergrad.tracing.followers import followers, give_up
 from lightning_pergrad.tracing.guard import hide_guards, show_guards, with_guards_shown
 
-#: The files whose wrappers and hooks end up inside a user's model, and must not break its graph.
-_TRACEABLE = ("declared.py", "layer_hooks.py")
+#: The files whose wrappers and hooks end up inside a user's model and must not break its graph, and our own trial.
+_TRACEABLE = ("declared.py", "layer_hooks.py", "trial_compile.py")
 _ours: "weakref.WeakKeyDictionary[Any, _FrameCallback]" = weakref.WeakKeyDictionary()
 _lock, _users = threading.Lock(), list[object]()
 

@@ -30,6 +30,11 @@ def compiler_fault() -> str | None:
     return fault and f"under torch {torch.__version__}, where {fault}"
 
 
+def _negate(data: torch.Tensor) -> torch.Tensor:
+    """Not `torch.neg`, whose frame a compiled `nn.Sequential` shares. Its sizes would then be taken for dynamic."""
+    return -data
+
+
 def _try_compiling(fullgraph: bool) -> str | None:
     guard = CallGuard(Tracer(2), lambda run, _: run(), watchful=False, audit=False)
     graphs: list[Any] = []
@@ -43,8 +48,7 @@ def _try_compiling(fullgraph: bool) -> str | None:
         graphs.append(graph)
         return run
 
-    # Dynamo skips our files, and so the function must be one of torch's.
-    compiled, data = torch.compile(torch.neg, backend=backend, fullgraph=fullgraph), torch.ones(2, device="cpu")
+    compiled, data = torch.compile(_negate, backend=backend, fullgraph=fullgraph), torch.ones(2, device="cpu")
     compiled(data)
     try:
         with attached():

@@ -105,6 +105,18 @@ def test_a_compiler_that_behaves_otherwise_is_named_and_left_alone(monkeypatch):
     assert (len(backend.forwards), dynamos_state(), torch_internals.function_modes()) == (1, before, [])
 
 
+def test_our_trial_does_not_make_the_users_sizes_dynamic():
+    def backend(graph, inputs):
+        kinds.extend(map(type, inputs))
+        return graph
+
+    trial_compile.compiler_fault.cache_clear()
+    kinds, model = [], torch.compile(torch.nn.Sequential(torch.nn.Linear(4, 3)), backend=backend)
+    assert not step_of(model, (torch.randn(5, 4),), oracle.squares).uncovered
+    assert kinds
+    assert torch.SymInt not in kinds
+
+
 def reusing(graph, _):
     """Each call writes its results into the memory of the call before, as the replay of a CUDA graph does."""
     buffers = {}
