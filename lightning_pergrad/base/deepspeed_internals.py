@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 #: ZeRO-3 puts these identities around every layer, to gather and release its parameters in the backward pass.
 MARKERS = frozenset({"PreBackwardFunctionForModuleBackward", "PostBackwardFunctionModuleBackward"})
@@ -60,7 +61,7 @@ def is_partitioned(tensor: Tensor) -> bool:
 
 
 def whole_size(tensor: Any) -> int:
-    return int(tensor.ds_numel if is_partitioned(tensor) else tensor.numel())
+    return int(tensor.ds_numel if is_partitioned(tensor) else 0 if is_lazy(tensor) else tensor.numel())
 
 
 @contextlib.contextmanager

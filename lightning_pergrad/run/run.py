@@ -299,6 +299,7 @@ class Run:
             self.end()
         with self.safeguard(MEASURE, self._fail), torch_internals.measuring():
             tensors = self._selection.trained_by(None if optimizer is None else [optimizer])
+            self._selection.count_again()
             entry = self._window.take(tensors, self._selection.layers, self.steps.ledger)
             if index is not None:
                 self._reductions.settle(index, entry)

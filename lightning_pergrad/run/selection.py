@@ -33,12 +33,20 @@ class Selection:
             raise ValueError(f"include and exclude leave no parameter to measure. Names look like: {some}")
         are_synced = any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules())
         self.layers = Layers(self.tensors, are_synced, _share(self.tensors, self.all), all_sharded=engine is not None)
+        self._is_lazy = any(map(nn.parameter.is_lazy, self.all.values()))
         #: The optimizer of an engine holds flat copies of its parameters.
         self._of_engine = None
         if engine is not None:
             self._of_engine = {n: t for n, t in self.tensors.items() if deepspeed_internals.is_optimized(engine, t)}
         self._owners = {name: id(t.owner if isinstance(t, FlatShard) else t) for name, t in self.tensors.items()}
         self._trained: dict[tuple[int, ...], dict[str, Tensor]] = {}
+
+    def count_again(self) -> None:
+        """A lazy layer's parameters have no size until its first forward pass."""
+        if self._is_lazy:
+            self._is_lazy = any(map(nn.parameter.is_lazy, self.all.values()))
+            self.layers.elements = {name: deepspeed_internals.whole_size(each) for name, each in self.tensors.items()}
+            self.layers.chosen = _share(self.tensors, self.all)
 
     def describes(self, tensors: dict[str, Tensor]) -> bool:
         """Whether these are still the model's parameters. FSDP swaps them back and forth, but keeps the originals."""

@@ -61,8 +61,9 @@ class Skipper:
                 )
             self.has_judged, self._dropping = False, set()
             norms = (layer for layer in self._model.modules() if getattr(layer, "track_running_stats", False))
+            buffers = (each for layer in norms for each in layer.buffers(False) if not nn.parameter.is_lazy(each))
             # Through `.data`, putting them back does not disturb a graph that has saved them.
-            self._statistics = [(buffer.data, buffer.clone()) for layer in norms for buffer in layer.buffers(False)]
+            self._statistics = [(buffer.data, buffer.clone()) for buffer in buffers]
 
     def judge(self, optimizer: Optimizer | None, index: int, step: int, state: RunState) -> None:
         """Decide on the step that `optimizer`, or else the whole model, is about to take. Collective, and it waits."""

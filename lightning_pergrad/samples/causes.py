@@ -34,6 +34,8 @@ SPOILED = 1000.0
 _FEW = 30
 #: An input is a cause at this oddness, and at this if its loss brings the evidence against it up to this.
 _ODD, _SUSPECT, _ENOUGH = 6.0, 4.0, 7.0
+#: Where more than this share of the inputs are not finite and spoil no gradient, those are values that may be missing.
+_GAPS = 0.02
 #: Lifting a share of the samples past the others can cost any kind of fault at most that share in AUROC.
 _LIFTED = 0.004
 #: They join the top percent of the losses, and from this much evidence on they go beyond it.
@@ -155,6 +157,7 @@ class Judge:
         self._supervised = supervised and np.isnan(reference.preferences).all()  # A pair has no label.
         self._classes = _Classes(reference.labels, _FEW)
         self._inputs = _UsualInputs(reference.inputs, self._classes)
+        self._has_gaps = np.isinf(reference.inputs[:, 0]).sum() > max(_FEW / 3, _GAPS * len(reference.inputs))
         self._texts = TextJudge(reference.texts, reference.preferences)
         errors = np.where(reference.is_empty, np.nan, reference.errors)
         self._sorted = np.sort(errors[~reference.is_empty])
@@ -172,8 +175,10 @@ class Judge:
         self._least_sureness = every.quantiles(reference.label_probs, 0.15)[0]
         odds = self._odds_against_label(reference)[np.isfinite(reference.label_probs)]
         needed = np.interp(np.mean(odds > 0) if len(odds) else 0, _DISPUTED, [_CLEAR_ODDS, 0])
-        needed = needed if _has_learnt(reference) else np.inf
-        self._least_odds = min(needed, float(quantile(odds, 1 - _CLEAREST))) if len(odds) * _CLEAREST > 1 else 0
+        if len(odds) * _CLEAREST > 1:
+            self._least_odds = min(needed if _has_learnt(reference) else np.inf, float(quantile(odds, 1 - _CLEAREST)))
+        else:  # Too few for a share of disputed labels to mean much.
+            self._least_odds = 0 if len(odds) < _FEW or _has_learnt(reference) else np.inf
 
         # Outliers are flagged against the whole run. In a group that has many, a flag says nothing of a sample.
         self._counts_flags = np.count_nonzero(reference.flags) <= max(_FEW / 3, 0.1 * len(errors))
@@ -242,6 +247,7 @@ class Judge:
         together = np.minimum(*(self._inputs.together(inputs, classes.of(x)) for x in (samples.labels, favoured)))
         alone = self._inputs.alone(inputs)
         oddness = np.where(np.isinf(inputs[:, 0]), SPOILED, np.maximum(alone.max(1), together))
+        oddness[np.isinf(inputs[:, 0]) & (samples.flags == 0) & self._has_gaps] = 0
         return np.minimum(oddness, SPOILED), (alone[:, 1] > _SUSPECT) & (inputs[:, 1] > 1.5) & ~samples.is_empty
 
     def _ranks(self, samples: Means) -> Array:

@@ -78,6 +78,7 @@ class Preview:
         parts = {"tokens": tokens, "custom": True} if tokens else {}
         if isinstance(shown, str):
             return cls(_cut(shown), fields.caption(), parts)
+        shown = np.array(shown) if hasattr(shown, "__array_interface__") else shown  # Such as Pillow's images.
         if not isinstance(shown, Tensor | np.ndarray) or (image := pictures.as_image(torch.as_tensor(shown))) is None:
             raise ValueError(f"preview must return text, or an image [H, W] or [C, H, W], not {shown!r:.80}")
         return cls(pictures.small(image), fields.caption(_extent(image)), parts)

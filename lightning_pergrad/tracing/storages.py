@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pergrad.base.torch_internals import FakeTensor, FunctionalTensor, hint
@@ -106,7 +107,8 @@ class StorageLabels:
 
 
 def has_storage(tensor: Tensor) -> bool:
-    plain = type(tensor) in _FOLLOWED_TYPES or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    kind = type(tensor)
+    plain = kind in _FOLLOWED_TYPES or (kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and not is_lazy(tensor))
     return plain and tensor.layout is torch.strided and not tensor.is_nested
 
 
@@ -118,5 +120,6 @@ def locate(tensor: Tensor) -> tuple[Geometry, int]:
         return geometry, max(hint(tensor.untyped_storage().nbytes()), geometry.end)
     if has_storage(tensor):
         return Geometry.of(tensor), tensor.untyped_storage().nbytes()
-    geometry = Geometry.contiguous((1,) * tensor.ndim if tensor.is_nested else tuple(tensor.shape))
+    shape = () if is_lazy(tensor) else (1,) * tensor.ndim if tensor.is_nested else tuple(tensor.shape)
+    geometry = Geometry.contiguous(shape)
     return geometry, geometry.end

@@ -23,8 +23,9 @@ from lightning_pergrad.samples import details
 from lightning_pergrad.statistics import step_queue
 from lightning_pergrad.statistics.outliers import Detector
 from lightning_pergrad.tracing import tracer
+from tests import oracle
 from tests.tables import csv_rows
-from tests.training import Task, assert_steps_match, dataset, fit, hooks_on, loader, network, trainer
+from tests.training import Task, assert_steps_match, dataset, fit, hooks_on, loader, losses, network, trainer
 
 
 class Plain(L.LightningModule):
@@ -223,6 +224,23 @@ def test_the_graph_can_be_traced_for_tensorboard_in_any_step():
     task = Drawing(nn.Sequential(nn.Sequential(*network()[:3], nn.Linear(12, 6), nn.Tanh()), network()))
     want = operators(task.net, torch.ones(8, 6))
     assert_steps_match(task, fit(task, loader(17 * 8)))
+
+
+@pytest.mark.parametrize("settings", [{}, {"include": "net.2"}, {"skip": "nonfinite"}], ids=str)
+def test_lazy_layers_are_measured_from_their_first_step(settings, capsys):
+    class Lazy(Plain):
+        def on_before_zero_grad(self, _):
+            twins.append(copy.deepcopy(self.net))
+
+    net, twins = nn.Sequential(nn.LazyLinear(12), nn.Tanh(), nn.LazyLinear(3)), []
+    module = Lazy(net)
+    module.unused = nn.LazyBatchNorm1d()
+    steps = fit(module, None, PerGradCallback(strict=True, **settings))
+    for (x, y, _), twin, step in zip(loader(), twins, steps.values(), strict=True):
+        grads = oracle.per_example(twin, (x, y), losses)
+        chosen = {name: each for name, each in grads.items() if name.startswith("2") or "include" not in settings}
+        oracle.assert_close(step.norms, oracle.flat(chosen).norm(dim=1))
+    assert f"coverage 100% of {39 if 'include' in settings else 123} parameters" in capsys.readouterr().out
 
 
 def test_ddp_spawn():

@@ -136,6 +136,12 @@ def test_targets_that_are_not_the_next_tokens_are_shown_as_what_they_are():
     assert text([0, 1, 1, -1], 2, class_names=["O", "name"]) == "20[O] 21[name] 22[name] 23"
 
 
+def test_the_user_may_give_an_image_of_pillows():
+    pixels = np.random.default_rng(0).integers(256, size=(5, 7, 3), dtype=np.uint8)
+    shown = Preview.of([torch.ones(4)], Image.fromarray(pixels)).content
+    assert torch.equal(shown, Preview.of([torch.ones(4)], torch.tensor(pixels).permute(2, 0, 1)).content)
+
+
 def test_padding_is_left_out_and_a_long_text_of_the_users_keeps_its_end():
     example = {"attention_mask": torch.tensor([0, 1, 1, 0]), "input_ids": torch.tensor([0, 5, 6, 0])}
     assert show(example)["text"] == "5 6"

@@ -115,6 +115,12 @@ def test_a_flagged_sample_is_lifted_and_one_that_is_not_finite_leads(random):
     assert ranking.ids.index(3) < 12 < (losses > 2.5).sum()
 
 
+def test_missing_values_that_are_common_and_spoil_no_gradient_are_no_fault(random):
+    losses, levels, norms = random.uniform(0.5, 1.5, 1000), np.ones(1000), np.ones(1000)
+    levels[:300], norms[9] = np.inf, np.nan
+    assert having("input", visit(SampleTable(), losses, flagged=[9], levels=levels, norms=norms)) == {9}
+
+
 def test_the_suggestion_is_the_class_that_was_favoured_most_over_the_visits():
     table, labels = SampleTable(), np.array([0, 1])
     for rival, prob in [(3, 0.3), (2, 0.9), (4, 0.6), (2, 0.7), (1, 0.25)]:
@@ -336,9 +342,10 @@ def test_a_model_that_has_hardly_learnt_disputes_few_labels(random):
     assert len(having("label", visit(SampleTable(), **votes(labels, probs)))) <= 20
 
 
-def test_a_model_that_guesses_confidently_between_two_classes_disputes_few_labels(random):
-    labels = np.arange(2000) % 2
-    right = 1 / (1 + np.exp(-random.normal(0.4, 3, 2000)))
+@pytest.mark.parametrize("count", [100, 2000])
+def test_a_model_that_guesses_confidently_between_two_classes_disputes_few_labels(random, count):
+    labels = np.arange(count) % 2
+    right = 1 / (1 + np.exp(-random.permutation(np.linspace(-5, 6, count))))
     probs = np.where(np.eye(2)[labels] > 0, right[:, None], 1 - right[:, None])
     assert 0.4 < np.mean(right < 0.5) < 0.5
-    assert len(having("label", visit(SampleTable(), **votes(labels, probs)))) <= 20
+    assert len(having("label", visit(SampleTable(), **votes(labels, probs)))) <= count / 100
