@@ -46,7 +46,7 @@ class PassContext:
     maker: FactorMaker
     #: Runs and traces a reentrant checkpoint's forward pass, and gives its outputs and the pass for its graph.
     recompute: Recompute
-    #: Whether the forward pass used `saved_tensors_hooks`, wrote to views unseen, and shared noise among examples.
+    #: Whether the forward pass may have used `saved_tensors_hooks`, wrote to views unseen, and shared noise.
     packs: bool
     hidden_writes: bool
     shared_noise: bool
@@ -147,7 +147,7 @@ class BackwardPass:
         for group in self._grouping.groups:
             hooks += [(site.place, partial(self._visit, site)) for site in reducer.admit(group, special)]
         for like in reducer.admitted:
-            if context.packs or context.hooked or running in like.nodes:
+            if context.hooked or running in like.nodes or (context.packs and torch_internals.any_is_packed(like.nodes)):
                 hooks += [(place, partial(self._hand_over, like, k)) for k, place in enumerate(like.group.places)]
             else:
                 like.hook_all()

@@ -5,9 +5,10 @@ Importing this never fails. A name that torch has dropped is reported by `missin
 
 import contextlib
 import functools
+import itertools
 import operator
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -233,6 +234,13 @@ def saved_tensor_names(kind: type) -> tuple[str, ...]:
 def saved_slots(node: Any) -> list[Any]:
     """What a node holds for each of those, without unpacking it."""
     return [getattr(node, f"_raw_saved_{name}") for name in saved_tensor_names(node.__class__)]
+
+
+def any_is_packed(nodes: Sequence[Any]) -> bool:
+    """Whether `saved_tensors_hooks` may hold a tensor of one of these nodes of one kind. The loops run in C."""
+    readers = (operator.attrgetter(f"_raw_saved_{name}") for name in saved_tensor_names(nodes[0].__class__))
+    slots = itertools.chain.from_iterable(map(read, nodes) for read in readers)
+    return any(map(getattr, slots, itertools.repeat("unpack_hook"), itertools.repeat(True)))  # A tuple may.
 
 
 def saved_attribute(node: Any, name: str) -> Any:

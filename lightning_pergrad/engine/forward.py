@@ -71,8 +71,9 @@ class ForwardTrace:
 
     @property
     def packs(self) -> bool:
-        """Whether any call ran under `saved_tensors_hooks`."""
-        return self.tracer.packs or (self.guard is not None and self.guard.packs)
+        """Whether any call may have run under `saved_tensors_hooks`. A block without the guard does not tell."""
+        is_unseen = self.blocks is not None and bool(self.blocks.unguarded)
+        return is_unseen or self.tracer.packs or (self.guard is not None and self.guard.packs)
 
     def joins(self) -> int:
         """A count of the calls that have brought together two tensors that need gradients."""

@@ -1,6 +1,7 @@
 """Blocks that run without the guard are exact, or named for the one step on which they change."""
 
 import copy
+import functools
 import pickle
 import re
 
@@ -152,6 +153,22 @@ def test_settled_blocks_run_without_the_guard_at_lengths_that_were_never_seen(bu
         want = oracle.norms_of(oracle.per_example(model, data))
         guarded.clear()
         oracle.assert_close(oracle.measure(model, data).param_norms, want, 1e-9)
+    assert not guarded[0]
+
+
+@pytest.mark.parametrize("first_step", [0, SETTLED])
+def test_a_block_that_checkpoints_itself_as_those_of_transformers_do(first_step):
+    model, guarded = Stack().double(), []
+    for block in model.blocks:
+        block.masking = "dropped"  # The guard would hear of the checkpoint through a mask.
+    for step in range(SETTLED + 2):
+        for block in model.blocks if step == first_step else ():
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        handle = inner(model).first.register_forward_hook(lambda *_: guarded.append(inner(model).guarded))
+        guarded.clear()
+        found = oracle.measure(model, data := batch())
+        handle.remove()
+        oracle.assert_close(found.param_norms, oracle.norms_of(oracle.per_example(model, data)), 1e-9)
     assert not guarded[0]
 
 
