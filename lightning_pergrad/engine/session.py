@@ -20,6 +20,7 @@ from lightning_pergrad.base.reasons import Cause, Reason
 from lightning_pergrad.batch.description import Batch
 from lightning_pergrad.compiled.client import GraphClient
 from lightning_pergrad.engine.forward import ForwardTrace
+from lightning_pergrad.engine.grad_hooks import may_reduce
 from lightning_pergrad.engine.history import ModelHistory
 from lightning_pergrad.engine.model import MeasuredModel
 from lightning_pergrad.engine.passes import PassPlanner
@@ -80,6 +81,8 @@ class Session:
         self._is_traced = size > 1 or options.factors
         self._met_batch = self._read_batch = size == 1
         self._joins_at_watch = 0
+        #: The parameters that a pass has reached which came to no watched loss.
+        self._strayed: set[str] = set()
         self._unwatched, self._wrappers = Reason(Cause.UNWATCHED), contextlib.ExitStack()
 
     @torch_internals.not_compiled
@@ -189,7 +192,8 @@ class Session:
         passes, result = self.passes, run()
         if self.passes == passes and self._planner is not None and self._task is None:
             try:
-                self._accumulator.decline(self._planner.names_under(tensors), self._unwatched)
+                self._accumulator.decline(names := self._planner.names_under(tensors), self._unwatched)
+                self._strayed.update(names)
             except Exception as error:
                 self._accumulator.blame(error, "following the graph")
         return result
@@ -255,6 +259,7 @@ class Session:
         ):
             return False
         self._end_pass()
+        self._forget_strays()
         self._task, self.passes = torch_internals.running_pass(), self.passes + 1
         self._history.before_own_hooks()
         torch_internals.at_end_of_pass(functools.partial(contain, self._accumulator.fail, self._end_pass))
@@ -270,6 +275,12 @@ class Session:
         if self._accumulator.options.sums:
             self._accumulator.checker.check(self._names)
         return True
+
+    def _forget_strays(self) -> None:
+        """An attack on the input leaves gradients that are then thrown away. Sharding may only have put them aside."""
+        strayed, self._strayed = self._strayed, set()
+        if strayed and not may_reduce():
+            self._accumulator.forget({name for name in strayed if self._model.tensors[name].grad is None})
 
     def _plan(self, trace: ForwardTrace, planner: PassPlanner, first: Root, own_call: bool) -> BackwardPass:
         if not own_call and trace.joins() > self._joins_at_watch:
@@ -322,6 +333,7 @@ class Session:
                     accumulator.add_whole(name, gradient)
                 if name in self._names and not accumulator.arrive(name, gradient):
                     accumulator.decline([name], accumulator.failure or self._unwatched)
+                    self._strayed.update([name] if self._task is None else ())
         except Exception as error:
             accumulator.decline([name], accumulator.blame(error, "the check of its gradient"))
 

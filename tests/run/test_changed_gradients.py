@@ -131,6 +131,21 @@ def test_a_hook_that_writes_through_data_is_named_on_that_step():
     assert [step.variance is None for step in steps.values()] == [False, True, False]
 
 
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_the_passes_of_an_attack_count_for_nothing_once_they_are_zeroed(accumulation):
+    class Attacked(Task):
+        def training_step(self, batch, batch_idx):
+            for _ in range(2):
+                F.cross_entropy(self.net(batch[0] + torch.zeros(6, requires_grad=True)), batch[1]).backward()
+            return super().training_step(batch, batch_idx)
+
+    task = Attacked()
+    if accumulation == 1:
+        assert_steps_match(task, fit(task))
+    else:  # Lightning zeroes only before the first micro-batch's pass.
+        assert len(fit(task, accumulate_grad_batches=2)[0].uncovered) == 6
+
+
 def test_a_hook_that_only_looks_changes_nothing():
     class Looking(Task):
         def on_before_optimizer_step(self, optimizer):
