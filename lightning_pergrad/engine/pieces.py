@@ -26,11 +26,14 @@ from lightning_pergrad.engine.result import BatchResult, Coupling
 from lightning_pergrad.engine.session import Session
 from lightning_pergrad.factors.devices import index_of
 from lightning_pergrad.factors.factor import wide_dtype
+from lightning_pergrad.plan.pooling import Pooling
 from lightning_pergrad.tracing.owners import NOBODY, Owners
 
 #: What the loss does with the embeddings is not followed, so it may compare them across ranks too.
 _COUPLED = Coupling(frozenset([Reason(Cause.MAY_INTERACT, "a cached loss sees all their embeddings at once")]))
 _UNREAD = Reason(Cause.LOSS_UNREAD, "it is computed apart from the model's graph")
+#: The cached losses are all means over the batch.
+_MEAN = Pooling(averaged=True)
 
 
 class PiecewiseSession(Session):
@@ -114,7 +117,7 @@ class PiecewiseSession(Session):
     def _finish(self, value: Tensor, grad: Tensor) -> None:
         self._end_piece()
         self._loss_scale = grad.detach().reshape(()).to(wide_dtype(grad), copy=True)
-        self._losses = ExampleLosses(total=self._loss_scale * value, unreadable=_UNREAD)
+        self._losses = ExampleLosses(total=self._loss_scale * value, pooling=_MEAN, unreadable=_UNREAD)
 
     def close(self) -> None:
         if self._piece is not None:
