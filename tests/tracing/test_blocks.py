@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_pergrad import capture
 from lightning_pergrad.base import torch_internals
+from lightning_pergrad.base.reasons import Cause, Reason
 from tests import oracle
 from tests.oracle import assert_norms
 from tests.plan.test_replay import MOVES, N
@@ -156,6 +157,13 @@ def test_settled_blocks_run_without_the_guard_at_lengths_that_were_never_seen(bu
     assert not guarded[0]
 
 
+def checkpoints_add_a_node():
+    """They do in the oldest torch. Then a block that begins to use one has changed, and stays under the guard."""
+    first = torch.ones(1, requires_grad=True).sin()
+    last = checkpoint(torch.sin, first, use_reentrant=False)
+    return torch_internals.node_number(last.grad_fn) > torch_internals.node_number(first.grad_fn) + 1
+
+
 @pytest.mark.parametrize("first_step", [0, SETTLED])
 def test_a_block_that_checkpoints_itself_as_those_of_transformers_do(first_step):
     model, guarded = Stack().double(), []
@@ -168,8 +176,11 @@ def test_a_block_that_checkpoints_itself_as_those_of_transformers_do(first_step)
         guarded.clear()
         found = oracle.measure(model, data := batch())
         handle.remove()
-        oracle.assert_close(found.param_norms, oracle.norms_of(oracle.per_example(model, data)), 1e-9)
-    assert not guarded[0]
+        if step == first_step == SETTLED and checkpoints_add_a_node():
+            assert set(found.uncovered.values()) == {str(Reason(Cause.CHANGED_BLOCK))}
+        else:
+            oracle.assert_close(found.param_norms, oracle.norms_of(oracle.per_example(model, data)), 1e-9)
+    assert guarded[0] == checkpoints_add_a_node()
 
 
 @pytest.mark.parametrize(("name", "value"), [("move", "index 2 0 1"), ("masking", "detached rows")])
