@@ -28,6 +28,7 @@ from lightning_pergrad.engine.result import BatchResult
 from lightning_pergrad.engine.session import Session
 from lightning_pergrad.engine.trial_step import require_known_torch
 from lightning_pergrad.factors import Dense, Factor
+from lightning_pergrad.influence.saturation import unsaturated
 from lightning_pergrad.plan.terms import Remainder
 from lightning_pergrad.run.selection import Selection
 from lightning_pergrad.run.settings import Settings
@@ -150,7 +151,8 @@ class GradientReader:
                     session.listen(finder.follow)
                 loss = ready.loss()
                 self.roles = self.roles if finder is None else finder.roles(loss)
-                session.backward(loss, None if loss_scale == 1 else torch.full_like(loss, loss_scale))
+                with unsaturated(loss):
+                    session.backward(loss, None if loss_scale == 1 else torch.full_like(loss, loss_scale))
             self._history.checks.read(wait=True)
             result = session.result().resolved()
             return _Reading(result, *self._factors(result), loss_scale)

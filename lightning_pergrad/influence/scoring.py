@@ -27,6 +27,10 @@ _OTHER_SAMPLES = (
     "The training loader gave other samples the second time. explain reads it twice, so a stream must repeat itself, "
     "and name its samples with sample_id= if it augments them."
 )
+_NO_GRADIENT = (
+    "pergrad: {count} queries, such as query {first}, have no gradient, so their scores are 0 and rank nothing. The "
+    "model fits them to the last digit. Divide their logits by a temperature in loss=, or ask about another target."
+)
 
 
 class _Census(NamedTuple):
@@ -138,11 +142,12 @@ class Scorer:
 
     def _score(self, chunks: Iterator[QueryChunk], scores: ScoreTable, shades: bool) -> tuple[Any, ...]:
         """Returns what the other ranks need, apart from the sums in `scores`."""
-        rows, kept, wanted = [], [], set[int]()
+        rows, kept, wanted, flat = [], [], set[int](), []
         for chunk in chunks:
             if self._query_exhibits.is_full:
                 self._query_exhibits.keep_only(range(SHOWN_QUERIES))
             own_rows = torch.tensor(chunk.rows)
+            flat += own_rows[_inverse_lengths(torch.cat(chunk.sq_lengths)).cpu() == 0].tolist()
             shown = (own_rows < SHOWN_QUERIES).nonzero()[:, 0]
             store, leaders = PairStore(len(own_rows), scores.kept), PairStore(len(shown), SHOWN)
             for gradients, pairs, positions in self._second_pass(chunk, scores.samples):
@@ -158,6 +163,8 @@ class Scorer:
             wanted.update(leaders.pairs().columns.flatten().tolist())
             rows.append(own_rows)
             kept.append(store.pairs())
+        if flat and self._peers.rank == 0:
+            warnings.warn(_NO_GRADIENT.format(count=len(flat), first=min(flat)), stacklevel=2)
         pairs = Pairs.joined(kept, 0).of(torch.cat(rows).argsort())
         if self._peers.count == 1:
             return pairs, {}, {}
@@ -196,14 +203,15 @@ class Scorer:
                 sq_lengths[at] += self._preconditioners[name].sq_lengths(matrices).to(products.device)
                 for start, queries in chunk.gradients.get(name, ()):
                     products[start : start + len(queries), at] += dots(queries, matrices, shape).to(products.device)
-        # A gradient whose square underflows has no direction that can be told.
-        tiny = torch.finfo(products.dtype).tiny ** 0.9
-        of_queries, of_samples = (
-            torch.where(x > tiny, x.rsqrt(), 0) for x in (torch.cat(chunk.sq_lengths), sq_lengths)
-        )
+        of_queries, of_samples = map(_inverse_lengths, (torch.cat(chunk.sq_lengths), sq_lengths))
         cosines = (products * of_queries[:, None] * of_samples).clamp_(-1, 1)
         is_spoiled = ~gradients.is_finite
         return products.masked_fill(is_spoiled, torch.nan), cosines.masked_fill(is_spoiled, torch.nan)
+
+
+def _inverse_lengths(sq_lengths: Tensor) -> Tensor:
+    """0 for a gradient whose square underflows, which has no direction that can be told."""
+    return torch.where(sq_lengths > torch.finfo(sq_lengths.dtype).tiny ** 0.9, sq_lengths.rsqrt(), 0)
 
 
 def _facts(examples: list[tuple[SampleId, int | None, Any]], base_indices: Array | None) -> pd.DataFrame:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_pergrad
@@ -159,12 +160,12 @@ def test_examples_of_very_unequal_length():
         return {"x": torch.cat(x), "owners": owners, "y": torch.stack(y), "id": torch.tensor(ids)}
 
     def loss(model, batch):
-        return F.cross_entropy(
-            torch.zeros(len(batch["y"]), 3).index_add(0, batch["owners"], model(batch["x"])), batch["y"]
-        )
+        rows = model(batch["x"])
+        return F.cross_entropy(rows.new_zeros(len(batch["y"]), 3).index_add(0, batch["owners"], rows), batch["y"])
 
     options = {"loss": loss, "sample_id": "id", "examples": lambda batch: {batch["x"]: batch["owners"]}}
     found = explain(model, DataLoader(items, 8, collate_fn=collate), collate(items[3:6]), **options)
+    model.double()  # The long example is predicted with certainty.
     each = [lambda item=item: loss(model, collate([item])) for item in items]
     dense.assert_scores(found, dense.scores(dense.gradients(model, each), dense.gradients(model, each[3:6])))
 
@@ -190,6 +191,44 @@ def test_float16_neither_loses_small_gradients_nor_overflows(size):
     with torch.autocast("cpu", torch.float16):
         found = explain(model, loader((2 * samples[0], samples[1])), (2 * queries[0], queries[1]), loss=loss)
     dense.assert_scores(found, want, 0.05)
+
+
+def log_of_softmax(logits, y):
+    return F.nll_loss(logits.softmax(1).log(), y)
+
+
+def several_labels(logits, y):
+    weights = torch.tensor([1, 2, 0.5]).to(logits)
+    return F.binary_cross_entropy_with_logits(logits, F.one_hot(y, 3).to(logits), weights, pos_weight=weights.flip(0))
+
+
+@pytest.mark.parametrize("criterion", [F.cross_entropy, log_of_softmax, several_labels])
+@pytest.mark.parametrize(("dtype", "logit", "rtol"), [(torch.float32, 20, 1e-3), (torch.bfloat16, 8, 0.1)])
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_certain_prediction_keeps_the_direction_of_its_gradient(criterion, dtype, logit, rtol, is_checkpointed):
+    """The label's probability rounds to 1 here, and not in the oracle's double precision."""
+    model, samples, queries = mlp().to(dtype), data(9, 6), data(3, 6)
+    samples, queries = ((x.to(dtype), y) for x, y in (samples, queries))
+
+    def certain(model, x, y):
+        signs = 2 * F.one_hot(y, 3) - 1 if criterion is several_labels else F.one_hot(y, 3)
+        return criterion(model(x) + logit * signs, y)
+
+    loss = functools.partial(checkpoint, certain, use_reentrant=False) if is_checkpointed else certain
+    found = explain(model, loader(samples), queries, loss=loss)
+    want = dense.expected(model.double(), certain, *((x.double(), y) for x, y in (samples, queries)))
+    dense.assert_scores(found, want, rtol)
+
+
+def test_a_query_without_a_gradient_is_named():
+    def loss(model, x, y):
+        return F.cross_entropy(model(x) + 200 * F.one_hot(y, 3) * (x[:, :1] == 7), y)
+
+    queries = data(3, 6)
+    queries[0][1, 0] = 7
+    with pytest.warns(UserWarning, match="1 queries, such as query 1, have no gradient"):
+        found = explain(mlp(), loader(data(9, 6)), queries, loss=loss)
+    assert found.similarity.any(1).tolist() == [True, False, True]
 
 
 def test_queries_go_in_chunks_that_fit():
