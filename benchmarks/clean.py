@@ -84,6 +84,11 @@ def margin_softmax():
     return net, loss, *load("fashion", COUNT)
 
 
+def overlapping_classes():
+    x, y = datasets.make_classification(COUNT, 20, n_informative=10, n_classes=6, flip_y=0, random_state=0)
+    return supervised(mlp(20, 6), F.cross_entropy, standardised(x), torch.tensor(y))
+
+
 def several_labels():
     x, y = datasets.make_multilabel_classification(COUNT, 30, n_classes=8, random_state=0)
     return supervised(mlp(30, 8), F.binary_cross_entropy_with_logits, standardised(x), torch.tensor(y).float())
@@ -142,8 +147,9 @@ def language_model():
 
 
 TASKS = (
-    *(digits, fashion, breast_cancer, rare_class_smoothed, focal_loss, margin_softmax, several_labels, diabetes),
-    *(skewed_regression, forecasting, ratings, segmentation, autoencoder, contrastive, text_classifier, language_model),
+    *(digits, fashion, breast_cancer, rare_class_smoothed, focal_loss, margin_softmax, overlapping_classes),
+    *(several_labels, diabetes, skewed_regression, forecasting, ratings, segmentation, autoencoder, contrastive),
+    *(text_classifier, language_model),
 )
 
 

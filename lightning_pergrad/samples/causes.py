@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_pergrad.base.aliases import Array
+from lightning_pergrad.samples.disputes import Disputes
 from lightning_pergrad.samples.text_faults import TextJudge, quantile
 
 MEANINGS = {
@@ -43,9 +44,6 @@ _GROSS = 12.0
 #: A rare sample has at least this rarity. In logarithms it is this many times as far above the median as the 90th
 #: percentile is, so a set whose rarities have a long tail by nature is held to that.
 _RARE, _RARE_REACH = 3.0, 2.4
-#: Where classes overlap, the model disputes the first share of the labels although they are right. From the second
-#: share on, most disputed labels are wrong. Until then they need these odds, but for the clearest few.
-_DISPUTED, _CLEAR_ODDS, _CLEAREST = (0.025, 0.05), 13.0, 0.008
 #: The share of the samples that a smooth tail of losses may put past the fence for a wrong target.
 _BY_CHANCE = 0.002
 #: The samples of a cause rank within this multiple of their share, from the top tenth down to the top 40%.
@@ -173,12 +171,8 @@ class Judge:
         self._all_classes = every = _Classes(reference.labels, 1)
         self._sureness = every.means(probs := reference.label_probs[every.rows], np.isfinite(probs))
         self._least_sureness = every.quantiles(reference.label_probs, 0.15)[0]
-        odds = self._odds_against_label(reference)[np.isfinite(reference.label_probs)]
-        needed = np.interp(np.mean(odds > 0) if len(odds) else 0, _DISPUTED, [_CLEAR_ODDS, 0])
-        if len(odds) * _CLEAREST > 1:
-            self._least_odds = min(needed if _has_learnt(reference) else np.inf, float(quantile(odds, 1 - _CLEAREST)))
-        else:  # Too few for a share of disputed labels to mean much.
-            self._least_odds = 0 if len(odds) < _FEW or _has_learnt(reference) else np.inf
+        columns = reference.labels, reference.label_probs, reference.rival_probs, self._odds_against_label(reference)
+        self._least_odds = Disputes(*(column[np.isfinite(reference.label_probs)] for column in columns)).least_odds()
 
         # Outliers are flagged against the whole run. In a group that has many, a flag says nothing of a sample.
         self._counts_flags = np.count_nonzero(reference.flags) <= max(_FEW / 3, 0.1 * len(errors))
@@ -237,7 +231,7 @@ class Judge:
         is_clear = (rival > 4.5 * own) & (passes_for_rival | (as_rival > 7 * as_own))
         is_far = samples.errors > self._fences[1, self._classes.of(samples.labels)]
         is_disputed = (as_rival > 0.5) & (is_clear | (is_far & (rival > 2 * own)))
-        return np.where(is_disputed, np.minimum(rival / own, SPOILED), 0)
+        return np.where(is_disputed, rival / np.maximum(own, 1e-9), 0)
 
     def _oddness(self, samples: Means) -> tuple[Array, Array]:
         """How odd each input is, and whether it is so for being far rougher than the rest."""
@@ -265,13 +259,6 @@ def with_ordinary_blank(causes: Array, errors: Array, oddness: Array) -> Array:
     low, high = quantile(np.sqrt(errors.clip(0)), [0.25, 0.75])
     holds = np.where(causes == "input", oddness > _ODD, errors > max(1, (high + 3 * (high - low)) ** 2))
     return np.where(holds, causes, "")
-
-
-def _has_learnt(samples: Means) -> bool:
-    """Whether the model can judge labels: it gets most of them right, and clearly more than guessing would."""
-    labels = samples.labels[np.isfinite(samples.label_probs)]
-    by_guessing = len(labels) - np.square(np.unique(labels, return_counts=True)[1]).sum() / max(len(labels), 1)
-    return bool(np.count_nonzero(samples.rival_probs > samples.label_probs) <= min(len(labels) / 2, 0.8 * by_guessing))
 
 
 def _reach_of_tail(excesses: Array) -> float:

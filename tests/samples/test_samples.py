@@ -342,6 +342,35 @@ def test_a_model_that_has_hardly_learnt_disputes_few_labels(random):
     assert len(having("label", visit(SampleTable(), **votes(labels, probs)))) <= 20
 
 
+def overlapping(random, classes, distance, count=3000):
+    """Normal clouds around the corners of a simplex, and the probabilities that Bayes's rule gives their points."""
+    labels = np.arange(count) % classes
+    odds = np.exp(distance * (random.normal(0, 1, (count, classes)) + distance * np.eye(classes)[labels]))
+    return labels, odds / odds.sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize(("classes", "distance"), [(5, 1.5), (5, 2), (10, 2)])
+def test_right_labels_are_not_blamed_where_classes_overlap(random, classes, distance):
+    labels, probs = overlapping(random, classes, distance)
+    assert np.mean(probs.max(1) > 4.5 * probs[np.arange(3000), labels]) > 0.04
+    assert len(having("label", visit(SampleTable(), **votes(labels, probs)))) <= 0.01 * 3000
+
+
+@pytest.mark.parametrize(("classes", "distance"), [(5, 2), (10, 2.5), (20, 3)])
+def test_wrong_labels_are_found_where_classes_overlap(random, classes, distance):
+    labels, probs = overlapping(random, classes, distance)
+    labels[:300] = (labels[:300] + random.integers(1, classes, 300)) % classes
+    named = np.array(list(having("label", visit(SampleTable(), **votes(labels, 0.9 * probs + 0.1 / classes)))))
+    assert np.count_nonzero(named < 300) > max(200, len(named) / 2)
+
+
+def test_the_clearest_labels_are_named_however_long_the_odds_against_the_others(random):
+    labels, logits = np.arange(2000) % 10, random.normal(0, 2.5, (2000, 10))
+    probs = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    assert np.mean(probs.max(1) > 1000 * probs[np.arange(2000), labels]) > 0.05
+    assert 0 < len(having("label", visit(SampleTable(), **votes(labels, probs)))) <= 20
+
+
 @pytest.mark.parametrize("count", [100, 2000])
 def test_a_model_that_guesses_confidently_between_two_classes_disputes_few_labels(random, count):
     labels = np.arange(count) % 2
