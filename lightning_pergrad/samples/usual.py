@@ -12,12 +12,16 @@ from lightning_pergrad.statistics.segments import Segments
 
 #: The numbers of examples over which errors and features are averaged, and between two updates of the whitening.
 _ERROR_MEMORY, _FEATURE_MEMORY, _BLOCK = 2048, 1024, 256
-#: Errors fall fast at first, so the present level is that of the last sixteenth of the examples, within these limits.
+#: All changes fast at first, so the present level is that of the last sixteenth of the examples, within these limits.
 _LEAST_RECENT, _MOST_RECENT = 16, 256
 #: A value counts towards the usual as no more than this multiple of it.
 _MOST = 100.0
 #: The present level is at most this multiple of the long-term one, so that a stretch of bad samples cannot set its own.
 _RISE = 1.5
+
+
+def _recent(seen: int) -> float:
+    return min(max(seen / 16, _LEAST_RECENT), _MOST_RECENT)
 
 
 @dataclass
@@ -57,7 +61,7 @@ class UsualError:
         self.count, self.seen = min(self.count + count, max(_ERROR_MEMORY, 8 * count)), self.seen + count
         self.mean += (mean - self.mean) * count / self.count
         self.size += (size - self.size) * count / self.count
-        memory = min(max(self.seen / 16, _LEAST_RECENT), _MOST_RECENT, self.seen)
+        memory = min(_recent(self.seen), self.seen)
         self.recent_mean += (mean - self.recent_mean) * min(1, count / memory)
         self.recent_size += (size - self.recent_size) * min(1, count / memory)
 
@@ -75,7 +79,7 @@ class UsualFeatures:
     #: Weighted sums of `[x, 1]ᵀ[x, 1]`, which decay, and so hold the covariance, the mean and the weight.
     moments: Array = field(default_factory=lambda: np.zeros((FEATURES + 1, FEATURES + 1)))
     whitening: Array = field(default_factory=lambda: np.zeros((FEATURES, FEATURES)))
-    #: The mean logarithm of recent squared distances.
+    #: The mean logarithm of recent squared distances, and the number of all that were seen.
     log_scale: float = 0.0
     scaled: int = 0
     pending: int = 0
@@ -95,15 +99,23 @@ class UsualFeatures:
         if self.whitening[0, 0]:
             whitened = (torch.from_numpy(rows[:, :-1] - self.mean) @ torch.from_numpy(self.whitening)).numpy()
             logs = np.log(np.einsum("ij,ij->i", whitened, whitened) + 1e-6)
-            self.scaled = min(self.scaled + count, _BLOCK)
-            self.log_scale += float(logs.sum() - count * self.log_scale) / self.scaled
-            rarity = np.exp(logs - self.log_scale)
+            rarity = np.exp(logs - self._follow(logs))
             rows *= np.minimum(1, 2 / rarity)[:, None]
         torch.from_numpy(self.moments).addmm_(torch.from_numpy(rows.T), torch.from_numpy(rows))
         self.pending += count
         if self.pending >= _BLOCK:
             self._refit()
         return rarity
+
+    def _follow(self, logs: Array) -> Array:
+        """The usual value at the time of each. Young features drift so fast that distances grow within a block."""
+        usual, memory = np.empty(len(logs)), int(_recent(self.scaled))
+        for start in range(0, len(logs), memory):
+            own = logs[start : start + memory]
+            self.scaled += len(own)
+            self.log_scale += float(own.sum() - len(own) * self.log_scale) / min(self.scaled, memory)
+            usual[start : start + memory] = self.log_scale
+        return usual
 
     def _refit(self) -> None:
         moments = self.moments / self.moments[-1, -1]

@@ -198,6 +198,15 @@ def test_a_small_group_is_rare_although_all_features_drift(random):
     assert np.nanmedian(by_id(table)["rarity"]) == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.parametrize("logged_together", [16, 800])
+def test_no_sample_is_rare_for_coming_while_young_features_move_fast(random, logged_together):
+    table, times = SampleTable(), np.arange(1600)[:, None]
+    features = random.normal(0, 1, (1600, 64)) * np.exp(-5 * np.exp(-times / 400))
+    for ids in np.arange(1600).reshape(-1, logged_together):
+        visit(table, np.ones(len(ids)), ids, features=features[ids])
+    assert np.nanmax(by_id(table)["rarity"]) < 2.5
+
+
 @pytest.mark.parametrize("count", [100, 5000])
 def test_near_copies_name_each_other(random, count):
     inputs = random.normal(0, 1, (count, 32))
