@@ -1,5 +1,6 @@
 """The queries: checking them, choosing the worst, and holding their preconditioned gradients in chunks."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -56,6 +57,11 @@ def survey(reader: GradientReader, queries: Batches, worst: int | None) -> Surve
     return Survey(table[["sample", "label", "predicted", "loss"]].reset_index(drop=True), table.index.tolist())
 
 
+def inverse_roots(sq_lengths: Tensor) -> Tensor:
+    """0 for a gradient whose square underflows, which has no direction that can be told."""
+    return torch.where(sq_lengths > torch.finfo(sq_lengths.dtype).tiny ** 0.9, sq_lengths.rsqrt(), 0)
+
+
 @dataclass
 class QueryChunk:
     """Some queries, each with its row in the results, `H⁻¹ g` and `gᵀ H⁻¹ g`."""
@@ -65,6 +71,11 @@ class QueryChunk:
     #: For each parameter: runs of queries, each after its first one's place in the chunk.
     gradients: dict[str, list[tuple[int, Matrices]]] = field(default_factory=lambda: defaultdict(list))
     nbytes: int = 0
+
+    @functools.cached_property
+    def inverse_lengths(self) -> Tensor:
+        """Of a chunk that is complete."""
+        return inverse_roots(torch.cat(self.sq_lengths))
 
 
 class QueryChunker:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_pergrad.base.aliases import Array, SampleId
 from lightning_pergrad.base.reasons import Reason
-from lightning_pergrad.influence.asking import Batches, QueryChunk, QueryChunker, Survey, survey
+from lightning_pergrad.influence.asking import Batches, QueryChunk, QueryChunker, Survey, inverse_roots, survey
 from lightning_pergrad.influence.curvature import Curvature, Preconditioner, matrix_shapes
 from lightning_pergrad.influence.exhibits import Exhibits, classes_of
 from lightning_pergrad.influence.explanation import SHOWN, SHOWN_QUERIES, Explanation, ScoreTable
@@ -147,7 +147,7 @@ class Scorer:
             if self._query_exhibits.is_full:
                 self._query_exhibits.keep_only(range(SHOWN_QUERIES))
             own_rows = torch.tensor(chunk.rows)
-            flat += own_rows[_inverse_lengths(torch.cat(chunk.sq_lengths)).cpu() == 0].tolist()
+            flat += own_rows[chunk.inverse_lengths.cpu() == 0].tolist()
             shown = (own_rows < SHOWN_QUERIES).nonzero()[:, 0]
             store, leaders = PairStore(len(own_rows), scores.kept), PairStore(len(shown), SHOWN)
             for gradients, pairs, positions in self._second_pass(chunk, scores.samples):
@@ -203,15 +203,9 @@ class Scorer:
                 sq_lengths[at] += self._preconditioners[name].sq_lengths(matrices).to(products.device)
                 for start, queries in chunk.gradients.get(name, ()):
                     products[start : start + len(queries), at] += dots(queries, matrices, shape).to(products.device)
-        of_queries, of_samples = map(_inverse_lengths, (torch.cat(chunk.sq_lengths), sq_lengths))
-        cosines = (products * of_queries[:, None] * of_samples).clamp_(-1, 1)
+        cosines = (products * chunk.inverse_lengths[:, None] * inverse_roots(sq_lengths)).clamp_(-1, 1)
         is_spoiled = ~gradients.is_finite
         return products.masked_fill(is_spoiled, torch.nan), cosines.masked_fill(is_spoiled, torch.nan)
-
-
-def _inverse_lengths(sq_lengths: Tensor) -> Tensor:
-    """0 for a gradient whose square underflows, which has no direction that can be told."""
-    return torch.where(sq_lengths > torch.finfo(sq_lengths.dtype).tiny ** 0.9, sq_lengths.rsqrt(), 0)
 
 
 def _facts(examples: list[tuple[SampleId, int | None, Any]], base_indices: Array | None) -> pd.DataFrame:
